@@ -1,0 +1,1 @@
+"""An XNNPACK partitioner and serializer for ExecuTorch."""
