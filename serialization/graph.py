@@ -6,7 +6,7 @@ import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 MAX_RANK = 6
 
@@ -101,6 +101,8 @@ CONVOLUTIONS = frozenset({Op.Conv2d, Op.DepthwiseConv2d, Op.ConvTranspose2d})
 WEIGHTED = CONVOLUTIONS | {Op.FullyConnected}
 CONCATENATE_BY_COUNT = {2: Op.Concatenate2, 3: Op.Concatenate3, 4: Op.Concatenate4, 5: Op.Concatenate5}
 CONCATENATIONS = frozenset(CONCATENATE_BY_COUNT.values())
+COUNT_BY_CONCATENATE = {op: count for count, op in CONCATENATE_BY_COUNT.items()}
+POOLINGS = frozenset({Op.AvgPooling2d, Op.MaxPooling2d})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +131,15 @@ class Window(Padded):
     @property
     def taps(self) -> int:
         return self.kernel_height * self.kernel_width
+
+    @property
+    def extent_height(self) -> int:
+        """The rows that the dilated kernel spans. The stock partitioner writes dilation 0 for average pooling."""
+        return (self.kernel_height - 1) * max(self.dilation_height, 1) + 1
+
+    @property
+    def extent_width(self) -> int:
+        return (self.kernel_width - 1) * max(self.dilation_width, 1) + 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +206,8 @@ class LeakyRelu:
     negative_slope: float
 
 
+Shape = tuple[int, ...]
+
 Params = (
     Pooling | Convolution | ArgMaxPooling | Transpose | Reshape | Slice | Pad | Resize | Concatenate | Elu | LeakyRelu
 )
@@ -230,6 +243,10 @@ class Inline:
 
     data: bytes
 
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
 
 Constant = Named | Inline
 
@@ -242,12 +259,16 @@ class PerTensor:
 
 @dataclass(frozen=True)
 class PerChannel:
+    SCALE_BYTES: ClassVar[int] = 4
+
     scales: Constant | tuple[float, ...]  # float32
     channel_dim: int
 
 
 @dataclass(frozen=True)
 class PerGroup:
+    SCALE_BYTES: ClassVar[int] = 2
+
     scales: Constant | tuple[float, ...]  # bfloat16 in a constant, float32 in a tuple
     channel_dim: int
     group_size: int
