@@ -236,7 +236,7 @@ def _read_value(record: Record, constants: Sequence[Constant]) -> tuple[Record, 
     tag, tensor = record["xvalue_union"]
     quantization = None
     if tag == schema.QUANTIZED_VALUE:
-        quantization = _read_quantization(*tensor["quant_params"], constants)
+        quantization = _read_quantization(tensor["quant_params"], constants)
         tensor = tensor["tensor_value"]
     if tensor is None:
         raise FormatError("the blob has a value that is not a tensor")
@@ -247,7 +247,8 @@ def _read_value(record: Record, constants: Sequence[Constant]) -> tuple[Record, 
     return tensor, Value(datatype, tensor["dims"], _constant_at(tensor["constant_buffer_idx"], constants), quantization)
 
 
-def _read_quantization(tag: int, fields: Record | None, constants: Sequence[Constant]) -> Quantization:
+def _read_quantization(union: tuple[int, Record | None], constants: Sequence[Constant]) -> Quantization:
+    tag, fields = union
     if fields is None:
         raise FormatError(f"the blob has a quantization of unknown kind {tag}")
     if tag == schema.PER_TENSOR:

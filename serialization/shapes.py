@@ -180,8 +180,7 @@ def _reshape(shape: Shape, new_shape: Shape) -> Shape:
 
 
 def _slice_length(length: int, offset: int, size: int) -> int:
-    require(offset <= length, f"the offset {offset} is past the end of its axis")
-    return length if offset == size == 0 else min(size, length - offset)
+    return length if offset == size == 0 else min(size, max(length - offset, 0))
 
 
 def _concatenate(operands: Sequence[Shape], axis: int) -> Shape:

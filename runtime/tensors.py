@@ -1,0 +1,74 @@
+"""A program's tensors as numpy arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+
+from xnnlower.runtime.errors import InputError
+from xnnlower.runtime.memory import Data, as_bytes
+from xnnlower.runtime.subgraph import look_up
+from xnnlower.serialization.errors import FormatError, require
+from xnnlower.serialization.program import Dynamism, ProgramValue, Tensor
+from xnnlower.serialization.shapes import fits_element_limit
+
+_DTYPES: dict[str, np.dtype] = {
+    **{name: np.dtype(name) for name in ("bool", "float16", "float32", "float64", "complex64", "complex128")},
+    **{f"{sign}int{bits}": np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "qint8": np.dtype(np.int8),
+    "quint8": np.dtype(np.uint8),
+    "qint32": np.dtype(np.int32),
+}
+
+
+def numpy_dtype(tensor: Tensor) -> np.dtype:
+    if tensor.dtype not in _DTYPES:
+        raise FormatError(f"the runtime has no array type for {tensor.dtype}")
+    return _DTYPES[tensor.dtype]
+
+
+def is_constant(tensor: Tensor) -> bool:
+    return tensor.data is not None or tensor.external_key is not None
+
+
+def constant_array(tensor: Tensor, named_data: Mapping[str, Data]) -> np.ndarray:
+    """A view of a constant in the file, with its axes in logical order."""
+    require(fits_element_limit(tensor.sizes), f"a constant of {list(tensor.sizes)} is too large")
+    dtype = numpy_dtype(tensor)
+    size = math.prod(tensor.sizes) * dtype.itemsize
+    data = look_up(named_data, tensor.external_key or "", size) if tensor.data is None else tensor.data
+    stored = as_bytes(data)[:size].view(dtype).reshape([tensor.sizes[axis] for axis in tensor.dim_order])
+    return stored.transpose([tensor.dim_order.index(axis) for axis in range(stored.ndim)])
+
+
+def checked_input(number: int, tensor: Tensor, given: object) -> np.ndarray:
+    """The caller's value for input `number` as an array. Raises InputError unless it fits `tensor`."""
+    array = np.asarray(given)
+    if array.dtype != numpy_dtype(tensor):
+        found = array.dtype if hasattr(given, "dtype") else f"a Python {type(given).__name__}"
+        raise InputError(f"input {number} must be an array of {tensor.dtype}, not {found}")
+    if array.shape == tensor.sizes:
+        return array
+    shape, sizes = list(array.shape), list(tensor.sizes)
+    if tensor.dynamism is Dynamism.STATIC:
+        raise InputError(f"input {number} must have the shape {sizes}, not {shape}")
+    if len(shape) != len(sizes):
+        raise InputError(f"input {number} must have rank {len(sizes)}, and has the shape {shape}")
+    if tensor.dynamism is Dynamism.BOUNDED and any(size > bound for size, bound in zip(shape, sizes, strict=True)):
+        raise InputError(f"input {number} may be at most {sizes}, and has the shape {shape}")
+    return array
+
+
+def plausible_input(value: ProgramValue, random: np.random.Generator) -> object:
+    """Random data for a tensor, at the file's sizes. Any other input can only be what it was at export."""
+    if not isinstance(value, Tensor):
+        return value
+    require(fits_element_limit(value.sizes), f"an input of {list(value.sizes)} is too large")
+    # Small whole numbers suit masks and indices. Positive floats keep roots and logarithms finite.
+    if "float" in value.dtype:
+        return np.asarray(random.random(value.sizes, np.float32)).astype(numpy_dtype(value))
+    return np.asarray(random.integers(0, 2, value.sizes, np.uint8)).astype(numpy_dtype(value))

@@ -1,0 +1,85 @@
+"""What a .pte file holds: methods, their values and instructions, and named data."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from xnnlower.serialization.graph import Shape
+
+XNNPACK_BACKEND = "XnnpackBackend"
+
+
+class Dynamism(enum.IntEnum):
+    STATIC = 0
+    BOUNDED = 1
+    UNBOUNDED = 2
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str  # As torch names it, such as "float32".
+    sizes: Shape  # Upper bounds when the tensor is dynamic. The file does not say which axes vary.
+    dim_order: tuple[int, ...]  # The axes from outermost to innermost in memory.
+    dynamism: Dynamism
+    data: memoryview | None = field(default=None, repr=False)  # A constant's bytes.
+    external_key: str | None = None  # Where a .ptd file keeps a constant's bytes.
+
+
+@dataclass(frozen=True)
+class OperatorList:
+    """A list value. Only operators outside delegates take one, so its items are not read."""
+
+
+ProgramValue = Tensor | OperatorList | bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class Delegate:
+    backend: str
+    blob: memoryview = field(repr=False)
+
+
+@dataclass(frozen=True)
+class DelegateCall:
+    delegate: Delegate
+    arguments: tuple[int, ...]  # Indices into the method's values: inputs, then outputs.
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    operator: str  # Such as "aten::add.out".
+    arguments: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ControlFlow:
+    """A jump or a move, as `cond`, `map` and `scan` leave them."""
+
+
+Instruction = DelegateCall | KernelCall | ControlFlow
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    values: tuple[ProgramValue, ...]
+    inputs: tuple[int, ...]  # Indices into `values`.
+    outputs: tuple[int, ...]
+    instructions: tuple[Instruction, ...]
+
+    @property
+    def delegate_calls(self) -> list[DelegateCall]:
+        return [call for call in self.instructions if isinstance(call, DelegateCall)]
+
+    @property
+    def operators(self) -> list[str]:
+        """The operator of each call outside a delegate, in order."""
+        return [call.operator for call in self.instructions if isinstance(call, KernelCall)]
+
+
+@dataclass(frozen=True)
+class Program:
+    methods: Mapping[str, Method]
+    named_data: Mapping[str, memoryview] = field(repr=False)
