@@ -14,6 +14,7 @@ from xnnlower.serialization.graph import (
     CONCATENATIONS,
     POOLINGS,
     WEIGHTED,
+    Bounds,
     Datatype,
     Graph,
     Node,
@@ -48,15 +49,19 @@ _NAMES = {
 # The name of a chain of 8-bit elementwise nodes that became one table lookup.
 _LOOKUP = "invalidunaryop"
 _NEVER_DROPPED = WEIGHTED | POOLINGS | {Op.BatchMatrixMultiply, Op.Softmax, Op.GlobalAvgPooling2d}
-_ADDED = {"clamp", "convert", "packlh"}
+_CLAMP_THEIR_OUTPUT = WEIGHTED | POOLINGS | {Op.Clamp}
+_ADDED = {"convert", "packlh"}
 
 _UNEXPECTED, _UNEXPLAINED, _RULED_OUT = 1, 3, 1000
 
 
 def align(graph: Graph, operator_names: Sequence[str]) -> list[Node | None]:
     """For each operator its node, or None if XNNPACK added it."""
-    nodes = _live_nodes(graph)
     names = [name.partition("(")[0].replace(" ", "").lower() for name in operator_names]
+    return _cheapest_alignment(graph, _with_separate_clamps(_live_nodes(graph)), names)
+
+
+def _cheapest_alignment(graph: Graph, nodes: Sequence[Node], names: Sequence[str]) -> list[Node | None]:
     expected_gone = _rewritten_away(graph, nodes)
     # The cheapest path through the grid of (nodes consumed, operators consumed). Ties go to the path furthest along.
     came_from: dict[tuple[int, int], tuple[int, int]] = {}
@@ -104,6 +109,16 @@ def _live_nodes(graph: Graph) -> list[Node]:
     return live[::-1]
 
 
+def _with_separate_clamps(nodes: Sequence[Node]) -> list[Node]:
+    """XNNPACK applies the bounds of arithmetic and of means in an operator of their own."""
+    expanded = []
+    for node in nodes:
+        expanded.append(node)
+        if node.op not in _CLAMP_THEIR_OUTPUT and node.bounds not in (None, Bounds()):
+            expanded.append(Node(Op.Clamp, node.outputs, node.outputs, debug_handle=node.debug_handle))
+    return expanded
+
+
 def _rewritten_away(graph: Graph, nodes: Sequence[Node]) -> list[bool]:
     uses = Counter(value_id for node in nodes for value_id in node.inputs)
     uses.update(graph.outputs.values())
@@ -115,7 +130,7 @@ def _rewritten_away(graph: Graph, nodes: Sequence[Node]) -> list[bool]:
 def _is_absorbed(graph: Graph, node: Node, producer: Node | None, consumer: Node | None) -> bool:
     """`producer` and `consumer` are the node's neighbours, where the value between them has no other use."""
     if node.op is Op.Clamp:
-        return producer is not None and producer.op in WEIGHTED | POOLINGS | {Op.Clamp}
+        return producer is not None and producer.op in _CLAMP_THEIR_OUTPUT
     if node.op is Op.Copy:
         return producer is not None or consumer is not None
     if graph.values[node.outputs[0]].datatype is Datatype.QDINT8:

@@ -80,7 +80,7 @@ def describe_operators(executor: Executor, runs: Sequence[Sequence[tuple[str, fl
     rows = []
     neighbour = next(filter(None, nodes), None)
     for index, (name, node) in enumerate(zip(names, nodes, strict=True)):
-        # What XNNPACK adds, such as the clamp after an addition, is charged to the line before it.
+        # What XNNPACK adds, such as a conversion for want of a 16-bit kernel, is charged to the line before it.
         neighbour = node or neighbour
         origin = graph.sources.get(neighbour.debug_handle, _UNKNOWN) if neighbour else _UNKNOWN
         milliseconds = statistics.median(run[index][1] for run in runs)

@@ -47,10 +47,11 @@ def constant_array(tensor: Tensor, named_data: Mapping[str, Data]) -> np.ndarray
 
 def checked_input(number: int, tensor: Tensor, given: object) -> np.ndarray:
     """The caller's value for input `number` as an array. Raises InputError unless it fits `tensor`."""
+    if not hasattr(given, "dtype"):
+        raise InputError(f"input {number} must be an array of {tensor.dtype}, not a Python {type(given).__name__}")
     array = np.asarray(given)
     if array.dtype != numpy_dtype(tensor):
-        found = array.dtype if hasattr(given, "dtype") else f"a Python {type(given).__name__}"
-        raise InputError(f"input {number} must be an array of {tensor.dtype}, not {found}")
+        raise InputError(f"input {number} must be an array of {tensor.dtype}, not {array.dtype}")
     if array.shape == tensor.sizes:
         return array
     shape, sizes = list(array.shape), list(tensor.sizes)
