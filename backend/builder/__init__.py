@@ -1,0 +1,1 @@
+"""What visitors emit through: tensors with logical axes, and the operations on them."""

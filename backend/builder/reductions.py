@@ -1,0 +1,150 @@
+"""Means, sums and maxima over any axes. Reduced axes stay, at size 1."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection
+
+import torch
+
+from xnnlower.backend.builder import nodes
+from xnnlower.backend.builder.alignment import split_alike
+from xnnlower.backend.builder.elementwise import add, as_tensor, multiply, scaled, subtract, unary
+from xnnlower.backend.builder.movement import pad
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.errors import NeedsStaticSize
+from xnnlower.backend.ir import Node
+from xnnlower.backend.sizes import Shape, Size, Varying, largest, product
+from xnnlower.serialization.graph import SAME_PADDING, Convolution, Op, Pooling
+
+_LONGEST_DYNAMIC_WINDOW = 2**16
+
+
+def _reduced_shape(shape: Shape, axes: Collection[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def _pieces(x: Tensor, axes: Collection[int]) -> tuple[Tensor, list[int]]:
+    """`x` with an axis for each piece, and those of them that are to be reduced, in memory order."""
+    (x,), owners = split_alike([x])
+    return x, [axis for axis in x.memory_order() if owners[axis] in axes and x.unexpanded().shape[axis] != 1]
+
+
+def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
+    """A layout for GlobalAvgPooling2d that takes in as many of the axes as it can without a transpose."""
+    order = [axis for axis in x.memory_order() if x.shape[axis] != 1]
+    runs = [list(run) for is_reduced, run in itertools.groupby(order, reduced.__contains__) if is_reduced]
+    run = max(runs, key=lambda run: largest(product(x.shape[axis] for axis in run)))
+    end = order.index(run[-1]) + 1
+    inner = order[end:]
+    if x.is_rigid:
+        run = run[-2:]
+        outer = [axis for axis in order if axis not in run and axis not in inner[-1:]]
+        return [*([axis] for axis in outer), run[:-1], run[-1:], inner[-1:]]
+    groups = x.grouping(order, lambda first, other: (first in run) == (other in run))
+    if len(groups) >= 3 and [*groups[-3], *groups[-2]] == run:
+        return groups
+    return [order[: end - len(run)], [], run, inner]
+
+
+def mean(x: Tensor, axes: Collection[int]) -> Tensor:
+    shape = _reduced_shape(x.shape, axes)
+    (x,), owners = split_alike([x])
+    kept = _reduced_shape(x.shape, [i for i, owner in enumerate(owners) if owner in axes])
+    x = x.unexpanded()
+    while reduced := [axis for axis in x.memory_order() if owners[axis] in axes and x.shape[axis] != 1]:
+        groups = _mean_groups(x, reduced)
+        x = Tensor.restored(nodes.mean(x.stored(groups)), groups, _reduced_shape(x.shape, [*groups[-3], *groups[-2]]))
+    return x.expand(kept).reshape(shape)
+
+
+def centered(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
+    """`x` minus its mean, and that mean.
+
+    The second round removes the first mean's rounding error, which is large beside a small spread.
+    """
+    pieces, reduced = _pieces(x, axes)
+    if reduced and pieces.unexpanded().shape == pieces.shape:
+        # Both means can then read their input as it lies.
+        groups = _mean_groups(pieces, reduced)
+        x = Tensor.restored(pieces.stored(groups), groups, pieces.shape).reshape(x.shape)
+    first = mean(x, axes)
+    rough = subtract(x, first)
+    second = mean(rough, axes)
+    return subtract(rough, second), add(first, second)
+
+
+def mean_square(x: Tensor, axes: Collection[int]) -> Tensor:
+    return mean(unary(Op.Square, x), axes)
+
+
+def total(x: Tensor, axes: Collection[int]) -> Tensor:
+    """The sum. Static axes are padded to a power of two, so that scaling the mean back rounds nothing."""
+    for axis in sorted(axes, key=x.memory_order().index):
+        size = x.shape[axis]
+        if isinstance(size, Varying):
+            x = multiply(mean(x, [axis]), length(size))
+        else:
+            padded = 1 << (size - 1).bit_length()
+            x = scaled(mean(pad(x, axis, 0, padded - size), [axis]), padded)
+    return x
+
+
+def greatest(x: Tensor, axes: Collection[int]) -> Tensor:
+    for axis in axes:
+        shape, core = _reduced_shape(x.shape, [axis]), x.unexpanded()
+        size = core.shape[axis]
+        if size != 1:
+            if isinstance(size, Varying) and largest(size) > _LONGEST_DYNAMIC_WINDOW:
+                raise NeedsStaticSize(f"a maximum needs an upper bound of at most {_LONGEST_DYNAMIC_WINDOW}")
+            groups = _maximum_groups(core, axis)
+            source = core.stored(groups)
+            # SAME padding makes one window cover whatever length the axis has at run time.
+            window = Pooling(kernel_width=largest(size), stride_width=largest(size))
+            flags = SAME_PADDING if isinstance(size, Varying) else 0
+            node = Node(Op.MaxPooling2d, (source,), _reduced_shape(source.shape, [2]), window, flags)
+            core = Tensor.restored(node, groups, _reduced_shape(core.shape, [axis]))
+        x = core.expand(shape)
+    return x
+
+
+def _maximum_groups(x: Tensor, axis: int) -> list[list[int]]:
+    order = [other for other in x.memory_order() if x.shape[other] != 1]
+    outer, inner = order[: order.index(axis)], order[order.index(axis) + 1 :]
+    if x.is_rigid:
+        others = [[other] for other in outer + inner]
+        if len(others) > 3:
+            raise NeedsStaticSize("a maximum over one of more than four axes needs a reshape")
+        batch, height, channels = [[]] * (3 - len(others)) + others
+        return [batch, height, [axis], channels]
+    # The kernel is vectorized over the last axis only.
+    if largest(product(x.shape[other] for other in inner)) < 8:
+        outer, inner = [], outer + inner
+    return [outer, [], [axis], inner]
+
+
+def length(size: Size) -> Tensor:
+    """A size, as a scalar tensor."""
+    if isinstance(size, int):
+        return as_tensor(size)
+    ones = add(Tensor.of(nodes.zeros(size)), 1.0).reshape((1, size)).contiguous()
+    return Tensor.of(nodes.batch_matmul(ones, ones, transposed=True)).reshape(())
+
+
+def positions(size: Size) -> Tensor:
+    """1, 2, ... up to `size`."""
+    if isinstance(size, int):
+        return as_tensor(torch.arange(1.0, size + 1))
+    # A prefix sum over ones: each step adds the element twice as far back.
+    node = add(Tensor.of(nodes.zeros(size)), 1.0).reshape((1, size, 1, 1)).contiguous()
+    pair = nodes.constant(torch.ones(1, 2, 1, 1))
+    for distance in (1 << bit for bit in range((largest(size) - 1).bit_length())):
+        params = Convolution(
+            padding_top=distance,
+            kernel_height=2,
+            dilation_height=distance,
+            group_input_channels=1,
+            group_output_channels=1,
+        )
+        node = Node(Op.DepthwiseConv2d, (node, pair), node.shape, params)
+    return Tensor.of(node).reshape((size,))

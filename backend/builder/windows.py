@@ -1,0 +1,146 @@
+"""Sliding windows: pooling and convolution over one or two axes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from xnnlower.backend.builder.movement import static
+from xnnlower.backend.builder.products import linear
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.ir import Node
+from xnnlower.backend.sizes import Size
+from xnnlower.serialization.graph import Convolution, Op, Pooling
+
+
+@dataclasses.dataclass(frozen=True)
+class Slide:
+    """A window's movement along one axis."""
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def positions(self, size: Size) -> Size:
+        return (size + self.before + self.after - self.span) // self.stride + 1
+
+    def but(self, **changes: int) -> Slide:
+        return dataclasses.replace(self, **changes)
+
+
+def window_fields(height: Slide, width: Slide) -> dict[str, Any]:
+    return {
+        "padding_top": height.before,
+        "padding_bottom": height.after,
+        "padding_left": width.before,
+        "padding_right": width.after,
+        "kernel_height": height.kernel,
+        "kernel_width": width.kernel,
+        "stride_height": height.stride,
+        "stride_width": width.stride,
+        "dilation_height": height.dilation if height.kernel > 1 else 1,
+        "dilation_width": width.dilation if width.kernel > 1 else 1,
+    }
+
+
+def slides_of(window: Pooling | Convolution) -> tuple[Slide, Slide]:
+    return (
+        Slide(
+            window.kernel_height,
+            window.stride_height,
+            window.dilation_height,
+            window.padding_top,
+            window.padding_bottom,
+        ),
+        Slide(
+            window.kernel_width, window.stride_width, window.dilation_width, window.padding_left, window.padding_right
+        ),
+    )
+
+
+def image_groups(x: Tensor, axes: Sequence[int], channels: int | None) -> list[list[int]]:
+    """NHWC with one or two `axes` as height and width. Other axes go to the batch, or stay inside with the channels."""
+    order = x.memory_order()
+    others = [axis for axis in order if axis not in axes and x.shape[axis] != 1]
+    innermost = max(map(order.index, axes))
+    inner = [axis for axis in others if axis == channels or order.index(axis) > innermost]
+    batch = [axis for axis in others if axis not in inner]
+    if len(axes) == 2:
+        return [batch, [axes[0]], [axes[1]], inner]
+    # The free height axis takes a neighbour, which saves a reshape.
+    if len(batch) < 2 <= len(inner) and x.is_rigid:
+        batch, inner = [*batch, inner[0]], inner[1:]
+    return [batch[:-1], batch[-1:], [axes[0]], inner]
+
+
+def pool(op: Op, x: Tensor, slides: dict[int, Slide], channels: int | None = None) -> Tensor:
+    """Pool over any number of axes, two at a time. Both kinds of pooling are separable."""
+    axes = [axis for axis, slide in slides.items() if slide.but(dilation=1) != Slide()]
+    while axes:
+        now, axes = axes[-2:], axes[:-2]
+        groups = image_groups(x, now, channels)
+        height, width = [Slide(), *(slides[axis] for axis in now)][-2:]
+        source = x.stored(groups)
+        n, h, w, c = source.shape
+        params = Pooling(**window_fields(height, width))
+        node = Node(op, (source,), (n, height.positions(h), width.positions(w), c), params)
+        shape = tuple(slides[axis].positions(size) if axis in now else size for axis, size in enumerate(x.shape))
+        x = Tensor.restored(node, groups, shape)
+    return x
+
+
+def convolution_node(source: Node, filter: Node, height: Slide, width: Slide, groups: int) -> Node:
+    """NHWC in and out, with the filter as [out, height, width, in of one group]."""
+    outputs, _, _, inputs = (static(size, "the filter's shape") for size in filter.shape)
+    params = Convolution(
+        **window_fields(height, width),
+        groups=groups,
+        group_input_channels=inputs,
+        group_output_channels=outputs // groups,
+    )
+    shape = (source.shape[0], height.positions(source.shape[1]), width.positions(source.shape[2]), outputs)
+    if inputs == 1 and groups > 1:
+        return Node(Op.DepthwiseConv2d, (source, Tensor.of(filter).permute((3, 1, 2, 0)).contiguous()), shape, params)
+    return Node(Op.Conv2d, (source, filter), shape, params)
+
+
+def convolve(x: Tensor, weight: Tensor, height: Slide, width: Slide, groups: int) -> Tensor:
+    """`x` is [batch..., channels, height, width], and `weight` is as ATen has it."""
+    if groups == 1 and height.but(dilation=1) == width.but(dilation=1) == Slide():
+        return linear(x.move_axis(-3, -1), weight.reshape(weight.shape[:2])).move_axis(-1, -3)
+    layout = _nhwc(x)
+    node = convolution_node(x.stored(layout), weight.permute((0, 2, 3, 1)).contiguous(), height, width, groups)
+    return Tensor.restored(node, layout, (*x.shape[:-3], node.shape[3], *node.shape[1:3]))
+
+
+def deconvolve(x: Tensor, weight: Tensor, slides: Sequence[Slide], extra: Sequence[int], groups: int) -> Tensor:
+    """The transposed convolution. `extra` rows and columns, fewer than the stride, are added at the far ends."""
+    inputs, outputs, *kernel = (static(size, "the filter's shape") for size in weight.shape)
+    filter = weight.reshape((groups, inputs // groups, outputs, *kernel)).stored([[0, 2], [3], [4], [1]])
+    params = Convolution(
+        **window_fields(*slides),
+        groups=groups,
+        group_input_channels=inputs // groups,
+        group_output_channels=outputs,
+        adjustment_height=extra[0],
+        adjustment_width=extra[1],
+    )
+    sizes = [
+        (size - 1) * slide.stride + slide.span + more - slide.before - slide.after
+        for size, slide, more in zip(x.shape[-2:], slides, extra, strict=True)
+    ]
+    layout = _nhwc(x)
+    source = x.stored(layout)
+    node = Node(Op.ConvTranspose2d, (source, filter), (source.shape[0], *sizes, outputs * groups), params)
+    return Tensor.restored(node, layout, (*x.shape[:-3], outputs * groups, *sizes))
+
+
+def _nhwc(x: Tensor) -> list[list[int]]:
+    return [list(range(x.rank - 3)), [x.rank - 2], [x.rank - 1], [x.rank - 3]]

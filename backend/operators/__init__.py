@@ -1,0 +1,19 @@
+"""One file for each family of operators. Importing a file registers its configs."""
+
+from xnnlower.backend.operators import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    casts,
+    conditions,
+    convolution,
+    indexing,
+    linear,
+    norms,
+    pooling,
+    quantization,
+    reductions,
+    resizing,
+    slicing,
+    views,
+)

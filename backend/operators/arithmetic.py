@@ -1,0 +1,145 @@
+"""Elementwise arithmetic."""
+
+from __future__ import annotations
+
+import math
+
+from torch._ops import OpOverload
+
+from xnnlower.backend.builder import elementwise
+from xnnlower.backend.builder.elementwise import (
+    Operand,
+    add,
+    as_tensor,
+    binary,
+    clamp,
+    divide,
+    multiply,
+    reciprocal_sqrt,
+    scaled,
+    subtract,
+    unary,
+)
+from xnnlower.backend.builder.logic import is_positive
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
+from xnnlower.serialization.graph import Op
+
+NATIVE = Trait.NATIVE_HALF | Trait.BROADCASTS
+
+
+def _register_unary(target: OpOverload, op: Op) -> None:
+    lowers(target, traits=NATIVE)(lambda x: unary(op, x))
+
+
+def _register_binary(op: Op, *targets: OpOverload) -> None:
+    lowers(*targets, traits=NATIVE)(lambda x, other: binary(op, x, other))
+
+
+_register_unary(aten.abs.default, Op.Abs)
+_register_unary(aten.neg.default, Op.Negate)
+_register_unary(aten.ceil.default, Op.Ceiling)
+_register_unary(aten.floor.default, Op.Floor)
+_register_unary(aten.sqrt.default, Op.SquareRoot)
+_register_unary(aten.exp.default, Op.Exp)
+_register_unary(aten.log.default, Op.Log)
+_register_unary(aten.sin.default, Op.Sin)
+_register_unary(aten.cos.default, Op.Cos)
+_register_unary(aten.tanh.default, Op.Tanh)
+_register_unary(aten.sigmoid.default, Op.Sigmoid)
+
+_register_binary(Op.Multiply, aten.mul.Tensor, aten.mul.Scalar)
+_register_binary(Op.Div, aten.div.Tensor, aten.div.Scalar)
+_register_binary(Op.Minimum, aten.minimum.default)
+_register_binary(Op.Maximum, aten.maximum.default)
+
+lowers(aten.rsqrt.default)(reciprocal_sqrt)
+lowers(aten.reciprocal.default)(lambda x: divide(1.0, x))
+lowers(aten.log2.default)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(2)))
+lowers(aten.log10.default)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(10)))
+lowers(aten.sign.default)(lambda x: subtract(is_positive(x), is_positive(unary(Op.Negate, x))))
+
+
+@lowers(aten.add.Tensor, aten.add.Scalar, traits=NATIVE)
+def add_scaled(x: Operand, other: Operand, alpha: float) -> Tensor:
+    return add(x, scaled(other, alpha))
+
+
+@lowers(aten.sub.Tensor, aten.sub.Scalar, traits=NATIVE)
+def subtract_scaled(x: Operand, other: Operand, alpha: float) -> Tensor:
+    return subtract(x, scaled(other, alpha))
+
+
+@lowers(aten.rsub.Tensor, aten.rsub.Scalar, traits=NATIVE)
+def subtract_from(x: Operand, other: Operand, alpha: float) -> Tensor:
+    return subtract(other, scaled(x, alpha))
+
+
+@lowers(aten.trunc.default)
+def truncate(x: Tensor) -> Tensor:
+    return add(unary(Op.Floor, clamp(x, low=0)), unary(Op.Ceiling, clamp(x, high=0)))
+
+
+_NOT_FLOORED = Constraint(
+    "rounding_mode is None or 'trunc'",
+    lambda call: call.arguments["rounding_mode"] != "floor",
+    "floor division needs an exact remainder, which XNNPACK lacks",
+    "Write torch.floor(a / b) if its rounding will do.",
+)
+
+
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, constraints=[_NOT_FLOORED])
+def divide_rounded(x: Operand, other: Operand, rounding_mode: str | None) -> Tensor:
+    return truncate(divide(x, other)) if rounding_mode else divide(x, other)
+
+
+@lowers(aten.log1p.default)
+def log1p(x: Tensor) -> Tensor:
+    # The second term restores what rounding 1 + x loses of a small x.
+    small = clamp(x, -0.5, 1)
+    rounded = add(small, 1.0)
+    lost = divide(subtract(small, subtract(rounded, 1.0)), rounded)
+    return add(unary(Op.Log, add(x, 1.0)), lost)
+
+
+@lowers(aten.clamp.default, aten.clamp.Tensor, traits=NATIVE)
+def clamp_between(x: Tensor, min: Operand | None, max: Operand | None) -> Tensor:
+    for bound, limit, side in ((min, elementwise.maximum, "low"), (max, elementwise.minimum, "high")):
+        if isinstance(bound, Tensor):
+            x = limit(x, bound)
+        elif bound is not None:
+            x = add(x, bound) if math.isnan(bound) else clamp(x, **{side: bound})
+    return x
+
+
+_MODERATE_EXPONENT = Constraint(
+    "the exponent is at most 64 in size",
+    lambda call: abs(call.arguments["exponent"]) <= 64,
+    "the exponent is too large",
+)
+
+
+@lowers(aten.pow.Tensor_Scalar, constraints=[_MODERATE_EXPONENT])
+def power(x: Tensor, exponent: float) -> Tensor:
+    if exponent < 0:
+        return divide(1.0, power(x, -exponent))
+    if exponent in (0, 1):
+        return x if exponent else as_tensor(1.0).expand(x.shape)
+    root = unary(Op.SquareRoot, x)
+    if exponent % 1 == 0.5:
+        return root if exponent < 1 else multiply(power(x, exponent - 0.5), root)
+    if exponent % 1:
+        # Exp turns NaN into 0, so the root brings back the NaN of a negative base.
+        return add(unary(Op.Exp, multiply(unary(Op.Log, x), exponent)), multiply(root, 0.0))
+    even = power(unary(Op.Square, x), exponent // 2)
+    return multiply(even, x) if exponent % 2 else even
+
+
+_POSITIVE_BASE = Constraint(
+    "the base is positive", lambda call: 0 < call.arguments["x"] < math.inf, "the base is not positive"
+)
+
+
+@lowers(aten.pow.Scalar, constraints=[_POSITIVE_BASE])
+def exponential(x: float, exponent: Tensor) -> Tensor:
+    return unary(Op.Exp, multiply(exponent, math.log(x)))

@@ -1,0 +1,61 @@
+"""Casts, copies and filled tensors."""
+
+from __future__ import annotations
+
+import executorch.exir.passes.dim_order_ops_registry  # noqa: F401  (defines the dim_order_ops)
+import torch
+
+from xnnlower.backend.builder.elementwise import Operand, as_tensor, convert
+from xnnlower.backend.builder.logic import is_nonzero
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.ir import BFLOAT, FLOAT, HALF
+from xnnlower.backend.operators.arguments import Result
+from xnnlower.backend.operators.registry import Trait, aten, lowers
+
+dim_order_ops = torch.ops.dim_order_ops
+
+# A memory format matters only at the delegate's boundary, which reads it from the tensor.
+_PLACEMENT = ["dtype", "layout", "device", "pin_memory", "non_blocking", "memory_format", "dim_order"]
+_NARROW_FLOATS = {torch.float16: HALF, torch.bfloat16: BFLOAT}
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` rounded to the values that `dtype` can hold."""
+    if dtype == torch.bool:
+        return is_nonzero(x)
+    return convert(convert(x, _NARROW_FLOATS[dtype]), FLOAT) if dtype in _NARROW_FLOATS else x
+
+
+@lowers(
+    aten._to_copy.default,
+    dim_order_ops._to_dim_order_copy.default,
+    traits=Trait.READS_INTEGERS | Trait.BOOL_RESULT | Trait.BROADCASTS,
+    ignored=_PLACEMENT,
+    limits="to a float type or bool; from those, int8, uint8 or int32",
+)
+def to_dtype(x: Tensor, out: Result) -> Tensor:
+    return cast(x, out.dtype)
+
+
+@lowers(aten.copy.default, traits=Trait.READS_INTEGERS | Trait.BOOL_RESULT, ignored=["x", "non_blocking"])
+def copy(src: Tensor, out: Result) -> Tensor:
+    # ATen also accepts a source with extra leading axes of size 1.
+    return cast(src.reshape(src.shape[max(0, src.rank - len(out.shape)) :]), out.dtype).expand(out.shape)
+
+
+@lowers(aten.full.default, aten.full_like.default, traits=Trait.MOVES | Trait.LIGHT, ignored=["x", "size", *_PLACEMENT])
+def full(fill_value: Operand, out: Result) -> Tensor:
+    return cast(as_tensor(fill_value), out.dtype).expand(out.shape)
+
+
+@lowers(
+    aten.clone.default,
+    aten.alias_copy.default,
+    aten.detach_copy.default,
+    aten.lift_fresh_copy.default,
+    dim_order_ops._clone_dim_order.default,
+    traits=Trait.MOVES | Trait.VIEW | Trait.LIGHT,
+    ignored=_PLACEMENT,
+)
+def identity(x: Tensor) -> Tensor:
+    return x

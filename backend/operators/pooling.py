@@ -1,0 +1,168 @@
+"""Max and average pooling in one to three dimensions, with fixed or adaptive windows."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import torch
+
+from xnnlower.backend.builder import reductions
+from xnnlower.backend.builder.elementwise import as_tensor, divide, scaled
+from xnnlower.backend.builder.movement import gather, pad, static
+from xnnlower.backend.builder.products import mix
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.builder.windows import Slide, pool
+from xnnlower.backend.operators.arguments import Result
+from xnnlower.backend.operators.registry import INDICES_UNUSED, Trait, aten, lowers
+from xnnlower.backend.sizes import Size, always, largest, pointwise
+from xnnlower.backend.stand_ins import STAND_INS
+from xnnlower.serialization.graph import Op
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolingWindow:
+    """By axis: the window with its declared padding, and how far ceil_mode lets the last one overhang that."""
+
+    slides: dict[int, Slide]
+    overhangs: dict[int, int]
+    channels: int
+
+    @staticmethod
+    def of(
+        x: Tensor, kernel: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+    ) -> PoolingWindow:
+        first = x.rank - len(kernel)
+        settings = zip(kernel, stride or kernel, dilation, padding, padding, strict=True)
+        slides = {axis: Slide(*setting) for axis, setting in enumerate(settings, first)}
+        overhangs = {axis: _overhang(slide, x.shape[axis]) if ceil_mode else 0 for axis, slide in slides.items()}
+        return PoolingWindow(slides, overhangs, first - 1)
+
+    def reaching(self) -> dict[int, Slide]:
+        """With the overhang as more padding."""
+        return {axis: slide.but(after=slide.after + self.overhangs[axis]) for axis, slide in self.slides.items()}
+
+
+def _overhang(slide: Slide, size: Size) -> int:
+    # Rounding up adds at most stride - 1, and a window that would start in the padding is dropped.
+    widest = slide.but(after=min(slide.after + slide.stride - 1, slide.span - 1))
+    end = (widest.positions(size) - 1) * slide.stride + slide.span
+    return largest(pointwise(max, end - (slide.before + size + slide.after), 0))
+
+
+def _padded(x: Tensor, slides: dict[int, Slide], value: float = 0.0) -> Tensor:
+    for axis, slide in slides.items():
+        x = pad(x, axis, slide.before, slide.after, value)
+    return x
+
+
+def _unpadded(slides: dict[int, Slide]) -> dict[int, Slide]:
+    return {axis: slide.but(before=0, after=0) for axis, slide in slides.items()}
+
+
+@lowers(
+    aten.max_pool2d_with_indices.default,
+    aten.max_pool3d_with_indices.default,
+    traits=Trait.NATIVE_HALF,
+    constraints=[INDICES_UNUSED],
+)
+def max_pool(
+    x: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
+) -> Tensor:
+    window = PoolingWindow.of(x, kernel_size, stride, padding, dilation, ceil_mode)
+    slides = window.reaching()
+    # A dilated window can straddle a short axis, where XNNPACK would answer with an edge pixel.
+    if not all(always(lambda n, d: n >= d, x.shape[axis], slide.dilation) for axis, slide in slides.items()):
+        x, slides = _padded(x, slides, -math.inf), _unpadded(slides)
+    return pool(Op.MaxPooling2d, x, slides, window.channels)
+
+
+@lowers(aten.avg_pool2d.default, aten.avg_pool3d.default)
+def average_pool(
+    x: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    window = PoolingWindow.of(x, kernel_size, stride, padding, [1] * len(kernel_size), ceil_mode)
+    slides = window.reaching()
+    if divisor_override:
+        return scaled(_mean_with_zeros(x, slides, window.channels), math.prod(kernel_size) / divisor_override)
+    if count_include_pad:
+        x = _padded(x, window.slides)
+        slides = {axis: slide.but(before=0, after=window.overhangs[axis]) for axis, slide in slides.items()}
+    if not any(_is_miscomputed(slide, x.shape[axis]) for axis, slide in slides.items()):
+        return pool(Op.AvgPooling2d, x, slides, window.channels)
+    ones = as_tensor(1.0).expand([size if axis in slides else 1 for axis, size in enumerate(x.shape)])
+    return divide(_mean_with_zeros(x, slides, window.channels), _mean_with_zeros(ones, slides, window.channels))
+
+
+def _mean_with_zeros(x: Tensor, slides: dict[int, Slide], channels: int) -> Tensor:
+    """Divides by the whole window. XNNPACK's own padding is left out of the divisor."""
+    return pool(Op.AvgPooling2d, _padded(x, slides), _unpadded(slides), channels)
+
+
+def _is_miscomputed(slide: Slide, size: Size) -> bool:
+    """XNNPACK's average pooling can be wrong where the same window meets the padding at both ends."""
+    padded_rows = math.ceil(slide.before / slide.stride) + math.ceil(slide.after / slide.stride)
+    return not always(lambda rows: padded_rows <= rows, slide.positions(size))
+
+
+def _adaptive(
+    op: Op,
+    whole: Callable[[Tensor, list[int]], Tensor],
+    uneven: Callable[[Tensor, int, list[range]], Tensor],
+    x: Tensor,
+    out: Result,
+    count: int,
+) -> Tensor:
+    changed = [axis for axis in range(x.rank - count, x.rank) if out.shape[axis] != x.shape[axis]]
+    x = whole(x, [axis for axis in changed if out.shape[axis] == 1])
+    slides = {}
+    for axis in (axis for axis in changed if out.shape[axis] != 1):
+        old, new = static(x.shape[axis], "an adaptive window"), static(out.shape[axis], "an adaptive window")
+        windows = [range(i * old // new, -(-(i + 1) * old // new)) for i in range(new)]
+        kernel, stride = len(windows[0]), windows[1].start
+        if stride and all(window == range(i * stride, i * stride + kernel) for i, window in enumerate(windows)):
+            slides[axis] = Slide(kernel, stride)
+        else:
+            x = uneven(x, axis, windows)
+    return pool(op, x, slides, x.rank - count - 1)
+
+
+def _uneven_mean(x: Tensor, axis: int, windows: list[range]) -> Tensor:
+    matrix = torch.zeros(len(windows), windows[-1].stop)
+    for row, window in zip(matrix, windows, strict=True):
+        row[window.start : window.stop] = 1 / len(window)
+    return mix(x, axis, matrix)
+
+
+def _uneven_maximum(x: Tensor, axis: int, windows: list[range]) -> Tensor:
+    # Short windows repeat their last element, which leaves their maximum as it is.
+    kernel = max(map(len, windows))
+    x = gather(x, axis, [min(window.start + i, window[-1]) for window in windows for i in range(kernel)])
+    return pool(Op.MaxPooling2d, x, {axis: Slide(kernel, kernel)})
+
+
+_ADAPTIVE = "a dynamic axis is pooled to size 1 or left as it is"
+
+
+def _register_adaptive(count: int) -> None:
+    average = getattr(aten, f"_adaptive_avg_pool{count}d").default
+    maximum = getattr(aten, f"adaptive_max_pool{count}d").default
+
+    @lowers(average, ignored=["output_size"], limits=_ADAPTIVE)
+    def adaptive_average(x: Tensor, out: Result) -> Tensor:
+        return _adaptive(Op.AvgPooling2d, reductions.mean, _uneven_mean, x, out, count)
+
+    @lowers(maximum, STAND_INS[maximum], constraints=[INDICES_UNUSED], ignored=["output_size"], limits=_ADAPTIVE)
+    def adaptive_maximum(x: Tensor, out: Result) -> Tensor:
+        return _adaptive(Op.MaxPooling2d, reductions.greatest, _uneven_maximum, x, out, count)
+
+
+_register_adaptive(2)
+_register_adaptive(3)

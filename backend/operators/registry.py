@@ -1,0 +1,120 @@
+"""Op configs: for each operator, its constraints and the visitor that emits it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from xnnlower.backend.calls import arguments_of, is_item, item_of, target_of
+from xnnlower.backend.constants import Constants
+
+aten = torch.ops.aten
+
+
+class Trait(enum.Flag):
+    NONE = 0
+    PRESERVED = enum.auto()  # Kept from being decomposed, where ExecuTorch allows that.
+    MOVES = enum.auto()  # Only rearranges or repeats elements, so it also takes bools and keeps weights quantized.
+    VIEW = enum.auto()  # Leaves the elements in their order. A delegate of these alone would only pass data through.
+    LIGHT = enum.auto()  # Best computed in the delegate that reads its result.
+    BOOL_RESULT = enum.auto()
+    READS_INTEGERS = enum.auto()  # Takes int8, uint8 and int32 operands, as their values.
+    QUANTIZATION = enum.auto()  # Sees integer operands as they are stored, and checks their types itself.
+    NATIVE_HALF = enum.auto()  # Runs in float16 in a float16 model. The others run in float32.
+    BROADCASTS = enum.auto()  # Elementwise: not folded where constant operands would make a much larger result.
+    WEIGHTED = enum.auto()  # A linear or a convolution.
+    CLAMPS = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What a constraint sees of a node."""
+
+    node: fx.Node
+    constants: Constants
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        return arguments_of(self.node)
+
+    def is_constant(self, name: str) -> bool:
+        return self.arguments[name] in self.constants
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    requirement: str  # For the table of operators.
+    holds: Callable[[Call], bool]
+    reason: str
+    advice: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class OpConfig:
+    """The visitor's parameters name the arguments that it reads; `out` is the result's shape and dtype.
+
+    Any other argument must be listed in `ignored`, or be at its default.
+    """
+
+    targets: tuple[OpOverload, ...]
+    visitor: Callable[..., Any]
+    traits: Trait
+    constraints: tuple[Constraint, ...]
+    ignored: tuple[str, ...]
+    limits: str  # What the builder refuses while it emits, for the table of operators.
+
+    @functools.cached_property
+    def parameters(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.visitor).parameters)
+
+
+CONFIGS: dict[OpOverload, OpConfig] = {}
+Visitor = TypeVar("Visitor", bound=Callable[..., Any])
+
+
+def lowers(
+    *targets: OpOverload,
+    traits: Trait = Trait.NONE,
+    constraints: Sequence[Constraint] = (),
+    ignored: Sequence[str] = (),
+    limits: str = "",
+) -> Callable[[Visitor], Visitor]:
+    def register(visitor: Visitor) -> Visitor:
+        config = OpConfig(targets, visitor, traits, tuple(constraints), tuple(ignored), limits)
+        CONFIGS.update(dict.fromkeys(targets, config))
+        return visitor
+
+    return register
+
+
+def config_of(node: fx.Node) -> OpConfig | None:
+    target = target_of(node)
+    return None if target is None else CONFIGS.get(target)
+
+
+def has_trait(node: fx.Node, trait: Trait) -> bool:
+    config = config_of(item_of(node)[0] if is_item(node) else node)
+    return config is not None and bool(trait & config.traits)
+
+
+def _uses_first_result_only(call: Call) -> bool:
+    return all(is_item(user) and (item_of(user)[1] == 0 or not user.users) for user in call.node.users)
+
+
+INDICES_UNUSED = Constraint(
+    "the indices are not used",
+    _uses_first_result_only,
+    "its indices are used, and XNNPACK computes only the values",
+    "Use the values alone: drop return_indices, or call amax or amin.",
+)
+STATISTICS_UNUSED = Constraint(
+    "the saved statistics are not used", _uses_first_result_only, "its saved statistics are used"
+)

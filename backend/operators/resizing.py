@@ -1,0 +1,89 @@
+"""Nearest and linear resizing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch.nn import functional
+
+from xnnlower.backend.builder.movement import gather, repeat_each, static
+from xnnlower.backend.builder.products import mix
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.errors import Unsupported
+from xnnlower.backend.ir import Node
+from xnnlower.backend.operators.arguments import Result
+from xnnlower.backend.operators.indexing import MOST_RUNS
+from xnnlower.backend.operators.registry import Trait, aten, lowers
+from xnnlower.backend.sizes import Size
+from xnnlower.serialization.graph import ALIGN_CORNERS, Op, Resize
+
+_LONGEST_MIXED = 2048
+
+
+def _axes(x: Tensor, scale_factors: list[float] | None, out: Result) -> Iterator[tuple[int, Size, int, float | None]]:
+    """Each resized axis with its old size, new size and factor, innermost first."""
+    for axis in reversed(range(2, x.rank)):
+        if x.shape[axis] != out.shape[axis] or (scale_factors and scale_factors[axis - 2] != 1):
+            new = static(out.shape[axis], "the size of a resized axis")
+            yield axis, x.shape[axis], new, scale_factors[axis - 2] if scale_factors else None
+
+
+def _probe(values: torch.Tensor, rank: int, new: int, factor: float | None, **options: object) -> torch.Tensor:
+    """What eager makes of each row of `values`. Its kernels differ by rank in how they round and take shortcuts."""
+    image = values.reshape(1, *values.shape, *(1,) * (rank - 3))
+    target = {"scale_factor": (factor, *(1.0,) * (rank - 3))} if factor else {"size": (new, *(1,) * (rank - 3))}
+    return functional.interpolate(image, **target, **options).reshape(len(values), new)  # type: ignore[arg-type]
+
+
+@lowers(
+    aten.upsample_nearest1d.vec,
+    aten.upsample_nearest2d.vec,
+    aten.upsample_nearest3d.vec,
+    traits=Trait.MOVES | Trait.PRESERVED,
+    ignored=["output_size"],
+    limits=f"resized axes are static; unless the factor is whole, at most {2 * MOST_RUNS} long",
+)
+def nearest(x: Tensor, scale_factors: list[float] | None, out: Result) -> Tensor:
+    for axis, size, new, factor in _axes(x, scale_factors, out):
+        old = static(size, "nearest resizing")
+        indices = _probe(torch.arange(float(old))[None], x.rank, new, factor, mode="nearest")[0].long().tolist()
+        if new % old == 0 and indices == [i // (new // old) for i in range(new)]:
+            x = repeat_each(x, axis, new // old)
+        elif new <= 2 * MOST_RUNS:
+            x = gather(x, axis, indices)
+        else:
+            raise Unsupported("resizing this long an axis takes too many slices", "Resize by a whole factor.")
+    return x
+
+
+@lowers(
+    aten.upsample_linear1d.vec,
+    aten.upsample_bilinear2d.vec,
+    aten.upsample_trilinear3d.vec,
+    traits=Trait.PRESERVED | Trait.NATIVE_HALF,
+    ignored=["output_size"],
+    limits="the result's size is static; so is the input's, where a scale_factor does not give a whole size",
+)
+def linear(x: Tensor, align_corners: bool, scale_factors: list[float] | None, out: Result) -> Tensor:
+    axes = list(_axes(x, scale_factors, out))
+    # XNNPACK samples by old / new, and eager by 1 / factor.
+    by_sizes = align_corners or all(
+        not factor or static(old, "resizing") * factor == new for _, old, new, factor in axes
+    )
+    if not axes:
+        return x
+    if by_sizes and x.rank <= 4:
+        groups = [[0], list(range(2, x.rank - 1)), [x.rank - 1], [1]]
+        height, width = (static(size, "the size of a resized image") for size in (1, *out.shape[2:])[-2:])
+        source = x.stored(groups)
+        shape = (source.shape[0], height, width, source.shape[3])
+        node = Node(Op.StaticResizeBilinear2D, (source,), shape, Resize(height, width), ALIGN_CORNERS * align_corners)
+        return Tensor.restored(node, groups, out.shape)
+    mode = ("linear", "bilinear", "trilinear")[x.rank - 3]
+    for axis, size, new, factor in axes:
+        old = static(size, "resizing by a fractional factor")
+        if max(old, new) > _LONGEST_MIXED:
+            raise Unsupported("the axis is too long for a fractional factor", "Give size= instead of scale_factor=.")
+        x = mix(x, axis, _probe(torch.eye(old), x.rank, new, factor, mode=mode, align_corners=align_corners).T)
+    return x

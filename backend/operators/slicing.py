@@ -1,0 +1,110 @@
+"""Slices, joins and padding."""
+
+from __future__ import annotations
+
+import itertools
+
+from xnnlower.backend.builder import movement
+from xnnlower.backend.builder.elementwise import as_tensor
+from xnnlower.backend.builder.movement import concatenate, gather, narrow, static, strided
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.calls import value_of
+from xnnlower.backend.operators.arguments import Result, axis_of
+from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
+from xnnlower.backend.sizes import Size, largest, pointwise, product, shape_of
+
+_FROM_THE_START = "on a dynamic axis, bounds must be fixed and count from the start"
+_LONGEST_FLIP = 256
+
+
+def _position(index: int | None, size: Size) -> Size:
+    return pointwise(lambda n: slice(index, None).indices(n)[0], size)
+
+
+@lowers(aten.slice_copy.Tensor, traits=Trait.MOVES, ignored=["end"], limits=_FROM_THE_START + ", with step 1")
+def take_slice(x: Tensor, dim: int, start: int | None, step: int, out: Result) -> Tensor:
+    axis = axis_of(x, dim)
+    first = start if start is not None and start >= 0 else _position(start, x.shape[axis])
+    if step == 1:
+        return narrow(x, axis, first, out.shape[axis])
+    return strided(x, axis, static(first, "a slice's start"), static(out.shape[axis], "a slice with a step"), step)
+
+
+@lowers(aten.select_copy.int, traits=Trait.MOVES, limits=_FROM_THE_START)
+def select(x: Tensor, dim: int, index: int) -> Tensor:
+    axis = axis_of(x, dim)
+    return narrow(x, axis, index if index >= 0 else x.shape[axis] + index, 1).squeeze(axis)
+
+
+@lowers(aten.split_with_sizes_copy.default, traits=Trait.MOVES, limits=_FROM_THE_START)
+def split(x: Tensor, split_sizes: list[int], dim: int) -> list[Tensor]:
+    starts = itertools.accumulate(split_sizes, initial=0)
+    return [narrow(x, axis_of(x, dim), start, size) for start, size in zip(starts, split_sizes, strict=False)]
+
+
+@lowers(aten.cat.default, traits=Trait.MOVES)
+def cat(tensors: list[Tensor], dim: int) -> Tensor:
+    return concatenate(tensors, axis_of(tensors[0], dim))
+
+
+@lowers(aten.slice_scatter.default, traits=Trait.MOVES, ignored=["end"], limits=_FROM_THE_START)
+def assign_slice(x: Tensor, src: Tensor, dim: int, start: int | None, step: int) -> Tensor:
+    axis = axis_of(x, dim)
+    size, count = x.shape[axis], src.shape[axis]
+    first = _position(start, size)
+    if step > 1 and count != 1:
+        first, count = static(first, "a slice's start"), static(count, "a slice with a step")
+        # Where every step is whole, the new elements are one column of a matrix.
+        rows = movement.pad(x, axis, -first, first + count * step - static(size, "a slice with a step"))
+        rows = rows.reshape((*x.shape[:axis], count, step, *x.shape[axis + 1 :]))
+        woven = concatenate([src.unsqueeze(axis + 1), narrow(rows, axis + 1, 1, step - 1)], axis + 1)
+        src = woven.reshape((*x.shape[:axis], count * step, *x.shape[axis + 1 :]))
+        count = (count - 1) * step + 1
+        src = narrow(src, axis, 0, count)
+    before = [narrow(x, axis, 0, first)] if first != 0 else []
+    after = [narrow(x, axis, first + count, size - first - count)] if first + count != size else []
+    return concatenate([*before, src, *after], axis)
+
+
+@lowers(aten.select_scatter.default, traits=Trait.MOVES | Trait.PRESERVED, limits=_FROM_THE_START)
+def assign_element(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return assign_slice(x, src.unsqueeze(axis_of(x, dim)), dim, index, 1)
+
+
+@lowers(aten.constant_pad_nd.default, traits=Trait.MOVES, limits="the end of a dynamic axis cannot be cropped")
+def constant_pad(x: Tensor, pad: list[int], value: float, out: Result) -> Tensor:
+    for i in range(len(pad) // 2):
+        axis, before, after = x.rank - 1 - i, pad[2 * i], pad[2 * i + 1]
+        if largest(x.shape[axis]) + min(before, 0) + min(after, 0) <= 0:
+            return as_tensor(value).expand(out.shape)
+        x = movement.pad(x, axis, before, after, float(value))
+    return x
+
+
+@lowers(aten.roll.default, traits=Trait.MOVES | Trait.PRESERVED, limits="rolled axes are static")
+def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    if not dims:
+        return roll(x.reshape([product(x.shape)]), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis = axis_of(x, dim)
+        size = static(x.shape[axis], "a roll")
+        if tail := shift % size:
+            x = concatenate([narrow(x, axis, size - tail, tail), narrow(x, axis, 0, size - tail)], axis)
+    return x
+
+
+_SHORT_AXES = Constraint(
+    f"flipped axes are static and at most {_LONGEST_FLIP} long",
+    lambda call: all(
+        largest((shape_of(value_of(call.arguments["x"])) or (1,))[dim]) <= _LONGEST_FLIP
+        for dim in call.arguments["dims"]
+    ),
+    f"flipping an axis longer than {_LONGEST_FLIP} takes too many slices",
+)
+
+
+@lowers(aten.flip.default, traits=Trait.MOVES, constraints=[_SHORT_AXES])
+def flip(x: Tensor, dims: list[int]) -> Tensor:
+    for dim in dims if x.rank else []:
+        x = gather(x, axis_of(x, dim), range(static(x.shape[dim], "a flip"))[::-1])
+    return x

@@ -1,0 +1,1 @@
+"""Rewrites of the XNNPACK graph. `pipeline` puts them in order."""

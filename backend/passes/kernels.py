@@ -1,0 +1,119 @@
+"""Gives special shapes the node that XNNPACK runs fastest on every CPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import torch
+
+from xnnlower.backend.builder import nodes
+from xnnlower.backend.builder.products import linear
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.builder.windows import slides_of, window_fields
+from xnnlower.backend.ir import FLOAT, HALF, Node
+from xnnlower.backend.passes.copies import unwound
+from xnnlower.backend.passes.operands import channel_operand, filter_of
+from xnnlower.backend.passes.rewriter import Readers, rule
+from xnnlower.backend.passes.weight_folding import finished, with_weights
+from xnnlower.backend.sizes import Varying, count_varying, example
+from xnnlower.backend.weights import Weights
+from xnnlower.serialization.graph import Convolution, Op
+
+# XNNPACK's depthwise kernels end here, on Arm too. Larger filters run as one tiny convolution for each channel.
+MOST_DEPTHWISE_TAPS = 25
+
+
+def _depthwise(source: Node, filter: Weights, shape: tuple, **window: int) -> Node:
+    params = Convolution(**window, groups=filter.values.shape[3], group_input_channels=1, group_output_channels=1)
+    return Node(Op.DepthwiseConv2d, (source, nodes.constant(filter)), shape, params)
+
+
+def averaging_convolution(pooling: Node, quantized: bool = False) -> Node | None:
+    """Average pooling without padding of its own, as a depthwise convolution."""
+    window, channels = pooling.params, pooling.shape[3]
+    if window.has_padding or window.taps > MOST_DEPTHWISE_TAPS or isinstance(channels, Varying):
+        return None
+    ones = torch.ones(1, window.kernel_height, window.kernel_width, channels)
+    share = torch.full((1, 1, 1, 1), 1 / window.taps)
+    filter = Weights(ones.to(torch.int8), share) if quantized else Weights(ones * share)
+    return _depthwise(pooling.source, filter, pooling.shape, **dataclasses.asdict(window)).but(bounds=pooling.bounds)
+
+
+@rule(Op.AvgPooling2d)
+def average_padded_image_by_convolution(node: Node, readers: Readers) -> Node | None:
+    """A convolution pads with zeros for nothing, where pooling needs a padded copy."""
+    padding = node.source
+    return averaging_convolution(node) if padding.op is Op.StaticConstantPad and node.shape[3] != 1 else None
+
+
+@rule(Op.Add)
+def scale_and_shift_in_one_pass(node: Node, readers: Readers) -> Node | None:
+    """A 1x1 depthwise convolution multiplies, adds and clamps at once."""
+    product = node.source
+    if node.rank != 4 or not readers.single(product) or example(node.shape[3]) < 8 or node.precision == HALF:
+        return None
+    shift, scale = channel_operand(node, Op.Add), channel_operand(product, Op.Multiply)
+    if shift is None or scale is None:
+        return None
+    filter = Weights(scale.reshape(1, 1, 1, -1), None, product.inputs[1].params.external_tag)
+    return with_weights(_depthwise(product.source, filter, node.shape), filter, shift)
+
+
+@rule(Op.DepthwiseConv2d)
+def split_large_depthwise(node: Node, readers: Readers) -> Node | None:
+    """The sum of convolutions with a few of the filter's rows, or columns, each."""
+    params, filter = node.params, filter_of(node)
+    if params.taps <= MOST_DEPTHWISE_TAPS or params.group_output_channels != 1 or node.type != FLOAT:
+        return None
+    if filter.scales is not None or params.groups < 4:
+        return None
+    slides = list(slides_of(params))
+    axis = 1 if params.kernel_height > 1 else 2
+    slide, across = slides[axis - 1], params.taps // slides[axis - 1].kernel
+    step = max(1, MOST_DEPTHWISE_TAPS // across)
+    parts = []
+    for first in range(0, slide.kernel, step):
+        count = min(step, slide.kernel - first)
+        before = slide.before - first * slide.dilation
+        after = slide.after - (slide.kernel - first - count) * slide.dilation
+        source, size = node.source, node.source.shape[axis]
+        if after < 0 and isinstance(size, Varying):
+            return None
+        if example(size) + min(before, 0) + min(after, 0) <= 0:
+            continue  # These rows only ever meet padding.
+        source = nodes.narrow(source, axis, max(-before, 0), size + min(before, 0) + min(after, 0))
+        slides[axis - 1] = slide.but(kernel=count, before=max(before, 0), after=max(after, 0))
+        rows = filter.moved(functools.partial(torch.narrow, dim=axis, start=first, length=count))
+        parts.append(_depthwise(source, rows, node.shape, **window_fields(*slides)))
+    if not parts:
+        return None
+    parts[0] = parts[0].but(inputs=(*parts[0].inputs, *node.inputs[2:]))
+    total = functools.reduce(functools.partial(nodes.binary, Op.Add), parts)
+    return finished(total, node.but(inputs=node.inputs[:2]))
+
+
+@rule(Op.Conv2d)
+def embed_patches_by_linear(node: Node, readers: Readers) -> Node | None:
+    """Windows that tile the image are rows of a matrix, one transpose away."""
+    params, source = node.params, node.source
+    height, width = slides_of(params)
+    tiles = all(slide.kernel == slide.stride and slide.dilation == 1 for slide in (height, width))
+    if not tiles or params.has_padding or params.groups > 1 or count_varying(source.shape) > 1:
+        return None
+    batch, rows, columns, outputs = node.shape
+    if (rows * height.kernel, columns * width.kernel) != source.shape[1:3]:
+        return None
+    # Reading an NCHW input as it lies saves its transpose.
+    image = unwound(source, readers)[0] if readers.single(source) else Tensor.of(source)
+    patches = image.reshape((batch, rows, height.kernel, columns, width.kernel, source.shape[3]))
+    length = params.taps * params.group_input_channels
+    patches = patches.permute((0, 1, 3, 2, 4, 5)).reshape((batch, rows, columns, length))
+    result = linear(patches, Tensor.of(node.inputs[1]).reshape((outputs, length)))
+    result = result.over(result.node.but(inputs=(*result.node.inputs, *node.inputs[2:]), bounds=node.bounds))
+    return result.contiguous()
+
+
+# Before narrowing, so that quantized and float16 layers gain too.
+EARLY_RULES = [embed_patches_by_linear, split_large_depthwise]
+LATE_RULES = [average_padded_image_by_convolution, scale_and_shift_in_one_pass]

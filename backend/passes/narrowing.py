@@ -1,0 +1,96 @@
+"""Moves data in its narrow type, and runs float16 nodes in float16.
+
+Visitors compute in float32 between Convert nodes. Widening moves past whatever only rearranges elements, narrowing
+moves ahead of it, and where the two meet they cancel.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from xnnlower.backend.builder import nodes
+from xnnlower.backend.ir import BFLOAT, FLOAT, HALF, MOVEMENT, Node, Type, Virtual
+from xnnlower.backend.passes.operands import constant_of, filter_of, is_widening
+from xnnlower.backend.passes.rewriter import Readers, rule
+from xnnlower.backend.sizes import count_varying
+from xnnlower.serialization.graph import BINARY, UNARY, WEIGHTED, Datatype, Op, PerTensor
+
+_CARRIERS = {*MOVEMENT, Op.MaxPooling2d}
+_HALF_MAX = torch.finfo(torch.float16).max
+
+
+def _can_carry(node: Node, type: Type) -> bool:
+    """Whether the node gives the same elements when it runs in this type."""
+    if node.op not in _CARRIERS or node.type != FLOAT or node.bounds:
+        return False
+    if node.op is Op.StaticReshape and count_varying(node.shape) > 1:
+        return False
+    return type == HALF or type.datatype in (Datatype.QINT8, Datatype.QUINT8)
+
+
+def _holds(type: Type, value: float) -> bool:
+    if isinstance(type.quantization, PerTensor):
+        return value == 0
+    return torch.tensor(value).half().item() == value
+
+
+@rule(Op.Convert)
+def cancel_round_trip(node: Node, readers: Readers) -> Node | None:
+    inner = node.source
+    return inner.source if is_widening(inner) and inner.source.type == node.type else None
+
+
+@rule(*_CARRIERS)
+def widen_later(node: Node, readers: Readers) -> Node | None:
+    if not all(map(is_widening, node.inputs)) or len({source.source.type for source in node.inputs}) > 1:
+        return None
+    type = node.source.source.type
+    if not _can_carry(node, type) or (node.op is Op.StaticConstantPad and not _holds(type, node.params.padding_value)):
+        return None
+    return nodes.convert(node.but(inputs=tuple(source.source for source in node.inputs), type=type), FLOAT)
+
+
+@rule(Op.Convert)
+def narrow_earlier(node: Node, readers: Readers) -> Node | None:
+    inner = node.source
+    if not _can_carry(inner, node.type) or not readers.single(inner) or inner.is_constant:
+        return None
+    if inner.op is Op.StaticConstantPad and not _holds(node.type, inner.params.padding_value):
+        return None
+    return inner.but(inputs=tuple(nodes.convert(source, node.type) for source in inner.inputs), type=node.type)
+
+
+@rule(*BINARY, *UNARY, *(WEIGHTED - {Op.ConvTranspose2d}), Op.BatchMatrixMultiply, Op.StaticResizeBilinear2D)
+def run_in_half(node: Node, readers: Readers) -> Node | None:
+    if node.precision != HALF or node.type != FLOAT or node.is_constant:
+        return None
+    if node.op in WEIGHTED and (filter_of(node).values.dtype != torch.float16 or filter_of(node).scales is not None):
+        return None
+    if not all(_fits_half(source) for source in node.inputs):
+        return None
+    if node.bounds and len(set(torch.tensor(node.bounds).half().tolist())) == 1:
+        return None
+    inputs = tuple(nodes.convert(source, HALF) for source in node.inputs)
+    return nodes.convert(node.but(inputs=inputs, type=HALF), FLOAT)
+
+
+def _fits_half(node: Node) -> bool:
+    if node.op is not Virtual.CONSTANT or node.params.values.dtype == torch.float16:
+        return True
+    values = constant_of(node)
+    assert values is not None
+    peak = values.abs().nan_to_num(0, 0, 0).max().item()
+    return node.params.scales is None and (peak == 0 or math.ldexp(1, -14) <= peak <= _HALF_MAX)
+
+
+@rule(Op.FullyConnected)
+def run_linear_in_bfloat16(node: Node, readers: Readers) -> Node | None:
+    filter = filter_of(node)
+    if node.precision != BFLOAT or node.source.type != FLOAT or filter.values.dtype != torch.bfloat16:
+        return None
+    return node.but(inputs=(nodes.convert(node.source, BFLOAT), nodes.constant(filter, BFLOAT), *node.inputs[2:]))
+
+
+RULES = [cancel_round_trip, widen_later, narrow_earlier, run_in_half, run_linear_in_bfloat16]

@@ -1,0 +1,52 @@
+"""The order of the passes, from the visitors' graph to one that can be written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from xnnlower.backend.ir import Node
+from xnnlower.backend.passes import (
+    algebra,
+    constant_folding,
+    copies,
+    int8,
+    kernels,
+    legalization,
+    narrowing,
+    weight_folding,
+)
+from xnnlower.backend.passes.attention import attend_in_blocks
+from xnnlower.backend.passes.lifetimes import make_constants_at_run_time
+from xnnlower.backend.passes.rewriter import rewrite
+
+Pass = Callable[[Sequence[Node]], list[Node]]
+
+SIMPLIFY = [*constant_folding.RULES, *algebra.RULES, *copies.RULES, *weight_folding.RULES]
+_NARROW = [
+    *constant_folding.RULES,
+    *narrowing.RULES,
+    *int8.RULES,
+    algebra.fuse_clamp,
+    weight_folding.fold_padding_into_convolution,
+]
+
+
+def run_passes(
+    outputs: Sequence[Node], inputs: Sequence[Node], optimize: bool = True, tune: Pass | None = None
+) -> list[Node]:
+    # Equal nodes merge first, so that the rules see how many readers a value really has.
+    outputs = rewrite(outputs, [constant_folding.read_constant], sweeps=1)
+    outputs = rewrite(outputs, constant_folding.RULES, sweeps=1)
+    if optimize:
+        outputs = constant_folding.mark_shared_filters(outputs)
+        outputs = rewrite(outputs, SIMPLIFY)
+        outputs = rewrite(outputs, [*SIMPLIFY, *kernels.EARLY_RULES, attend_in_blocks])
+        outputs = rewrite(outputs, _NARROW)
+        outputs = rewrite(outputs, [*SIMPLIFY, *kernels.LATE_RULES])
+    return finish(tune(outputs) if tune else outputs, inputs)
+
+
+def finish(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
+    """The passes that every graph needs."""
+    outputs = rewrite(outputs, [*constant_folding.RULES, *legalization.RULES])
+    return rewrite(make_constants_at_run_time(outputs, inputs), [], sweeps=1)

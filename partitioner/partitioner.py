@@ -1,0 +1,118 @@
+"""The partitioners that users pass to ExecuTorch."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from torch import fx
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+
+from xnnlower.backend.options import Options
+from xnnlower.backend.preprocess import BACKEND_ID, POSITION
+from xnnlower.partitioner.planning import Policy, plan
+from xnnlower.partitioner.preserving import operators_to_preserve, with_stand_ins
+from xnnlower.partitioner.report import Refusal
+from xnnlower.partitioner.selection import ConfigPrecisionType, Selection
+
+_TAG = "delegation_tag"
+
+
+class XnnpackPartitioner(Partitioner):
+    """Delegates to XNNPACK all that can be composed from its nodes. docs/api.md describes the options.
+
+    After lowering, `report` lists the nodes that stayed outside, for every method of the program.
+    """
+
+    def __init__(
+        self,
+        configs: Iterable[Any] | None = None,
+        config_precisions: Any = None,
+        per_op_mode: bool = False,
+        verbose: bool = False,
+        *,
+        force_non_static_weights_for_f32_linear: bool = False,
+        enable_bf16: bool = False,
+        tune: bool = False,
+        threads: int = 1,
+        optimize: bool = True,
+        source_map: bool = True,
+        **unknown: Any,
+    ) -> None:
+        super().__init__()
+        if unknown:
+            warnings.warn(f"XnnpackPartitioner has no option {', '.join(sorted(unknown))}", stacklevel=2)
+        if not isinstance(threads, int) or threads < 1:
+            raise ValueError(f"threads must be a positive integer, not {threads!r}")
+        options = Options(bool(enable_bf16), bool(optimize), bool(source_map), threads if tune else None)
+        selection = Selection.of(configs, config_precisions)
+        self._policy = Policy(options, selection, per_op_mode, force_non_static_weights_for_f32_linear)
+        self._verbose = verbose
+        self._previous: weakref.ref[fx.GraphModule] | None = None
+        self.report: list[Refusal] = []
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        return with_stand_ins(exported_program, self._policy)
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
+        return operators_to_preserve(ep, self._policy), None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        decided = plan(exported_program, self._policy)
+        tags = {}
+        for number, delegate in enumerate(decided.delegates):
+            tag = f"xnnlower{number}"
+            tags[tag] = DelegationSpec(BACKEND_ID, self._policy.options.to_specs())
+            for position, node in enumerate(delegate):
+                node.meta[_TAG], node.meta[POSITION] = tag, position
+        refusals = [Refusal.of(node, error) for node, error in decided.refusals.items()]
+        self._record(exported_program.graph_module, refusals)
+        if not tags:
+            first = f" The first of {len(refusals)} refusals is {refusals[0]}." if refusals else ""
+            warnings.warn(f"xnnlower delegated nothing.{first}", stacklevel=2)
+        return PartitionResult(exported_program, tags)
+
+    def _record(self, module: fx.GraphModule, refusals: list[Refusal]) -> None:
+        # ExecuTorch clears every tag once all methods are lowered. While our empty one lasts, this is one more method.
+        previous = self._previous and self._previous()
+        same_program = previous is not None and _TAG in previous.graph.output_node().meta
+        self.report = (self.report if same_program else []) + refusals
+        module.graph.output_node().meta[_TAG] = ""
+        self._previous = weakref.ref(module)
+        for refusal in refusals if self._verbose else ():
+            print(f"xnnlower: {refusal}", file=sys.stderr)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_previous": None, "_spec": {}}
+
+
+class XnnpackDynamicallyQuantizedPartitioner(XnnpackPartitioner):
+    """Delegates only dynamically quantized linears and convolutions."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**_pinned(options, ConfigPrecisionType.DYNAMIC_QUANT))
+
+
+class XnnpackFloatingPointPartitioner(XnnpackPartitioner):
+    """Delegates only float operators."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**_pinned(options, ConfigPrecisionType.FP32))
+
+
+class XnnpackQuantizedPartitioner(XnnpackPartitioner):
+    """Delegates only statically quantized operators."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**_pinned(options, ConfigPrecisionType.STATIC_QUANT))
+
+
+def _pinned(options: dict[str, Any], precision: ConfigPrecisionType) -> dict[str, Any]:
+    if "config_precisions" in options:
+        raise ValueError(f"config_precisions is always {precision.name} for this partitioner; use XnnpackPartitioner")
+    return {**options, "config_precisions": precision}

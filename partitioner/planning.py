@@ -1,0 +1,92 @@
+"""Decides the delegates of one Edge program."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable
+
+from executorch.exir.delegate import executorch_call_delegate
+from torch import fx
+from torch.export import ExportedProgram
+
+from xnnlower.backend.calls import is_item, item_of, tensors_of
+from xnnlower.backend.checks import check
+from xnnlower.backend.constants import Constants
+from xnnlower.backend.errors import Unsupported
+from xnnlower.backend.options import Options
+from xnnlower.partitioner import grouping
+from xnnlower.partitioner.selection import Selection, float_linear_weights
+from xnnlower.partitioner.trial import attempt, try_delegate
+
+_IDLE = Unsupported("no delegated computation is next to it, and a delegate would only pass the tensor through")
+_CONSTANT_OUTSIDE = Unsupported("it is constant, but an operator outside the delegate reads it")
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    options: Options
+    selection: Selection
+    per_op_mode: bool
+    run_time_linear_weights: bool
+
+    def constants(self, program: ExportedProgram) -> Constants:
+        return Constants(program, float_linear_weights(program.graph.nodes) if self.run_time_linear_weights else ())
+
+    def objection(self, node: fx.Node, constants: Constants) -> Unsupported | None:
+        def run(node: fx.Node) -> None:
+            check(node, constants, self.options)
+            self.selection.check(node)
+
+        return attempt(node, run)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    delegates: list[list[fx.Node]]
+    refusals: dict[fx.Node, Unsupported]
+
+
+def plan(program: ExportedProgram, policy: Policy) -> Plan:
+    nodes, constants = list(program.graph.nodes), policy.constants(program)
+    operators = [node for node in nodes if _computes_tensors(node)]
+    refusals = {
+        node: error for node in operators if node not in constants and (error := policy.objection(node, constants))
+    }
+    group: Callable[..., grouping.Assignment] = grouping.by_operator if policy.per_op_mode else grouping.by_stage
+    # A refusal changes the delegates around it, so they are tried again until all of them lower.
+    while True:
+        accepted = {node for node in operators if node not in constants and node not in refusals}
+        claimed = accepted | {node for node in nodes if is_item(node) and item_of(node)[0] in accepted}
+        assignment = group(nodes, claimed)
+        failures = {node: _IDLE for node in grouping.idle_nodes(assignment) if not is_item(node)}
+        assignment = grouping.with_constants(nodes, assignment, constants, refusals)
+        members = collections.defaultdict(list)
+        for node in nodes:
+            if node in assignment:
+                members[assignment[node]].append(node)
+        for delegate in members.values() if not failures else ():
+            failures |= _failures(delegate, assignment, constants, policy)
+        if not failures:
+            break
+        refusals |= failures
+    outside = {node: refusals.get(node, _CONSTANT_OUTSIDE) for node in operators if node not in assignment}
+    return Plan([members[number] for number in sorted(members)], outside)
+
+
+def _failures(
+    delegate: list[fx.Node], assignment: grouping.Assignment, constants: Constants, policy: Policy
+) -> dict[fx.Node, Unsupported]:
+    # A weight that several delegates read is copied into each.
+    shared = {x: None for node in delegate for x in node.all_input_nodes if x.op == "placeholder" and x in assignment}
+    calls = [node for node in delegate if node.op != "placeholder"]
+    own = constants.restricted([*shared, *calls])
+    # What was accepted for having constant operands may have lost them to another delegate.
+    doubtful = (node for node in calls if any(x in constants and x not in own for x in node.all_input_nodes))
+    failures = {node: error for node in doubtful if _computes_tensors(node) and (error := policy.objection(node, own))}
+    return failures or try_delegate(calls, own)
+
+
+def _computes_tensors(node: fx.Node) -> bool:
+    is_call = node.op == "call_function" and node.target is not executorch_call_delegate
+    return is_call and not is_item(node) and bool(tensors_of(node))

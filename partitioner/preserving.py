@@ -1,0 +1,60 @@
+"""Which operators to keep whole before ExecuTorch decomposes a program."""
+
+from __future__ import annotations
+
+import collections
+
+from torch import fx
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+
+from xnnlower.backend.calls import is_item
+from xnnlower.backend.constants import Constants
+from xnnlower.backend.operators.registry import CONFIGS, Trait, aten
+from xnnlower.backend.stand_ins import STAND_INS
+from xnnlower.partitioner.planning import Policy
+from xnnlower.partitioner.trial import try_delegate
+
+# These two are never decomposed, so ExecuTorch has no use for a request.
+_ALWAYS_WHOLE = (aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec)
+
+
+def operators_to_preserve(program: ExportedProgram, policy: Policy) -> list[OpOverload]:
+    """Those of which every use will be delegated.
+
+    A preserved node that is then refused has no kernel to fall back on. A filter by node would serve too, but
+    ExecuTorch answers it by tracing the program once more, and the decomposed forms lower as well.
+    """
+    wanted = {target for target, config in CONFIGS.items() if config.traits & Trait.PRESERVED} - set(_ALWAYS_WHOLE)
+    return _always_delegated(program, wanted, policy)
+
+
+def with_stand_ins(program: ExportedProgram, policy: Policy) -> ExportedProgram:
+    """A copy of the program in which adaptive max pooling has our own names, or the program itself if it has none."""
+    if any(node.target is aten.adaptive_max_pool1d.default for node in program.graph.nodes):
+        program = program.run_decompositions(
+            {aten.adaptive_max_pool1d.default: aten.adaptive_max_pool1d.default.decompose}
+        )
+    table = {target: STAND_INS[target] for target in _always_delegated(program, set(STAND_INS), policy)}
+    return program.run_decompositions(table) if table else program
+
+
+def _always_delegated(program: ExportedProgram, targets: set[OpOverload], policy: Policy) -> list[OpOverload]:
+    uses = collections.defaultdict(list)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            if node.op == "call_function" and node.target in targets:
+                uses[node.target].append(node)
+    if not uses:
+        return []
+    constants = policy.constants(program)
+    return [
+        target for target, nodes in uses.items() if all(_lowers(node, program, constants, policy) for node in nodes)
+    ]
+
+
+def _lowers(node: fx.Node, program: ExportedProgram, constants: Constants, policy: Policy) -> bool:
+    # A constant node is folded only if all its readers are delegated, which is not known yet.
+    if node.graph is not program.graph or node in constants or policy.objection(node, constants):
+        return False
+    return not try_delegate([node, *filter(is_item, node.users)], constants)

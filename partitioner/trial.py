@@ -1,0 +1,51 @@
+"""Runs the visitors on shapes alone, so that whatever is claimed also lowers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+from torch import fx
+
+from xnnlower.backend.calls import is_item, item_of, name_of
+from xnnlower.backend.constants import Constants
+from xnnlower.backend.emitter import Emitter
+from xnnlower.backend.errors import Unsupported
+
+
+class InternalErrorWarning(UserWarning):
+    """xnnlower failed on a node and left it outside. Turn this warning into an error to get the traceback."""
+
+
+def attempt(node: fx.Node, action: Callable[[fx.Node], object]) -> Unsupported | None:
+    """Why the action fails on the node, or None. A fault of ours costs the node, not the export."""
+    try:
+        action(node)
+    except Unsupported as error:
+        return error
+    except Exception as error:
+        reason = f"xnnlower failed on it ({type(error).__name__}: {error})"
+        message = f"{name_of(node)} stays outside the delegate: {reason}. Please report this as a bug."
+        warnings.warn(message, InternalErrorWarning, stacklevel=2)
+        return Unsupported(reason, "Please report this as a bug.")
+    return None
+
+
+def try_delegate(members: Sequence[fx.Node], constants: Constants) -> dict[fx.Node, Unsupported]:
+    """The nodes that fail when these, in graph order, are one delegate."""
+    inside = set(members)
+    sources = (source for node in members for source in node.all_input_nodes)
+    inputs = list(dict.fromkeys(source for source in sources if source not in inside and source not in constants))
+    emitter = Emitter(constants, inputs)
+    failures = {}
+    for node in members:
+        if is_item(node) and item_of(node)[0] in failures:
+            emitter.add_input(node, len(inputs))
+        elif error := attempt(node, emitter.emit):
+            failures[node] = error
+            # Its readers are tried as they will be without it.
+            emitter.add_input(node, len(inputs))
+    for node in members if not failures else ():
+        if any(user not in inside for user in node.users) and (error := attempt(node, emitter.output)):
+            failures[item_of(node)[0] if is_item(node) else node] = error
+    return failures
