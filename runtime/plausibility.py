@@ -16,6 +16,7 @@ from xnnlower.serialization.graph import Graph, Pooling, Shape
 _HARMLESS = 2**22
 _GROWTH = 4
 _TAPS_PER_PIXEL = 4096
+_SPARE_PADDING = 1024
 
 
 def check_plausible(graph: Graph, shapes: Mapping[int, Shape]) -> None:
@@ -25,17 +26,27 @@ def check_plausible(graph: Graph, shapes: Mapping[int, Shape]) -> None:
         if _span(shape) > max(_HARMLESS, _GROWTH * _span(declared)):
             raise FormatError(f"value {value_id} is declared as {list(declared)}, but would grow to {list(shape)}")
     for index, node in enumerate(graph.nodes):
-        if not isinstance(window := node.params, Pooling):
-            continue
-        # A window may be larger than its image, and then no shape shows its size. XNNPACK tabulates every tap.
-        _, height, width, _ = shapes[node.inputs[0]]
-        taps = math.prod(shapes[node.outputs[0]][1:3]) * window.taps
-        oversized = window.kernel_height > height or window.kernel_width > width
-        if oversized and taps > max(_HARMLESS, _TAPS_PER_PIXEL * height * width):
-            raise FormatError(
-                f"node {index} ({node.op.name}) slides a {window.kernel_height}x{window.kernel_width} window "
-                f"over a {height}x{width} image"
-            )
+        if isinstance(node.params, Pooling):
+            image, result = shapes[node.inputs[0]], shapes[node.outputs[0]]
+            if problem := _pooling_problem(node.params, image, result):
+                raise FormatError(f"node {index} ({node.op.name}) has {problem}, for an image of {list(image)}")
+
+
+def _pooling_problem(window: Pooling, image: Shape, result: Shape) -> str | None:
+    """XNNPACK tabulates every tap of every window, which can cost far more than any shape shows."""
+    _, height, width, _ = image
+    # A maximum over a dynamic axis is one window as large as the axis may get, with a stride to match.
+    too_high = window.kernel_height > max(height, window.stride_height)
+    too_wide = window.kernel_width > max(width, window.stride_width)
+    taps = math.prod(result[1:3]) * window.taps
+    if (too_high or too_wide) and taps > max(_HARMLESS, _TAPS_PER_PIXEL * height * width):
+        return f"a {window.kernel_height}x{window.kernel_width} window"
+    # Placing a dilated tap takes time in proportion to its distance from the image.
+    spare_rows = max(window.padding_top, window.padding_bottom) - window.extent_height - window.stride_height
+    spare_columns = max(window.padding_left, window.padding_right) - window.extent_width - window.stride_width
+    if max(spare_rows, spare_columns) > _SPARE_PADDING:
+        return "far more padding than its window covers"
+    return None
 
 
 def _span(shape: Shape) -> int:

@@ -9,12 +9,14 @@ from itertools import zip_longest
 from xnnlower.serialization.errors import FormatError, require
 from xnnlower.serialization.graph import (
     BINARY,
+    CONVOLUTIONS,
     KEEP_DIMS,
     SAME_PADDING,
     TRANSPOSE_WEIGHTS,
     ArgMaxPooling,
     Concatenate,
     Convolution,
+    Datatype,
     Graph,
     Node,
     Op,
@@ -43,6 +45,8 @@ def infer_shapes(graph: Graph, input_shapes: Mapping[int, Sequence[int]] | None 
         try:
             shape = _output_shape(node, operands)
             require(fits_element_limit(shape), f"its output {list(shape)} has more than {MAX_ELEMENTS} elements")
+            if node.op in CONVOLUTIONS and graph.values[node.inputs[0]].datatype is Datatype.QDINT8:
+                require(shape[0] > 0, "an empty batch crashes XNNPACK's dynamically quantized convolutions")
         except FormatError as error:
             described = " and ".join(str(list(operand)) for operand in operands)
             raise FormatError(f"node {index} ({node.op.name}) on {described}: {error}") from None

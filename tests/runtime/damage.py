@@ -5,6 +5,8 @@ from dataclasses import fields, replace
 from xnnlower.serialization.blob_schema import NODE_LAYOUTS
 from xnnlower.serialization.graph import Datatype, Op
 
+SMALL_NUMBERS = (0, 1, 1, 2, 3, 4, 5, 7, 9, 17)
+LARGE_NUMBERS = tuple(2**bit + 1 for bit in range(6, 32))
 EDGE_WORDS = (0, 1, 255, 256, 65535, 1 << 16, 1 << 20, 1 << 24, 2**31 - 1, 2**31, 2**32 - 2, 2**32 - 1)
 # Infinity, NaN, -1, a denormal, and two extreme scales.
 FLOAT_WORDS = (0x7F800000, 0x7FC00000, 0xBF800000, 0x00000100, 0x01000000, 0x7E000000)
@@ -29,7 +31,7 @@ def damage_bytes(original, chance):
 
 
 def damage_graph(graph, chance):
-    """Small, well-formed changes. Far more of these than of flipped bits get as far as XNNPACK."""
+    """Well-formed changes. Far more of these than of flipped bits get as far as XNNPACK."""
     nodes, values = list(graph.nodes), dict(graph.values)
     for _ in range(chance.randint(1, 3)):
         index = chance.randrange(len(nodes))
@@ -37,7 +39,8 @@ def damage_graph(graph, chance):
         match chance.choice(("params", "params", "params", "flags", "op", "operand", "datatype")):
             case "params" if node.params:
                 name = chance.choice(fields(node.params)).name
-                params = replace(node.params, **{name: nudge(getattr(node.params, name), chance)})
+                numbers = SMALL_NUMBERS if chance.random() < 0.7 else LARGE_NUMBERS
+                params = replace(node.params, **{name: nudge(getattr(node.params, name), chance, numbers)})
                 nodes[index] = replace(node, params=params)
             case "flags":
                 nodes[index] = replace(node, flags=node.flags ^ chance.choice((0x1, 0x4, 0x8, 0x20, 0x40)))
@@ -57,8 +60,8 @@ def damage_graph(graph, chance):
     return replace(graph, nodes=tuple(nodes), values=values, outputs=outputs or graph.outputs)
 
 
-def nudge(number, chance):
-    """A small number in place of `number`, or of some items of a tuple."""
+def nudge(number, chance, numbers=SMALL_NUMBERS):
+    """One of `numbers` in place of `number`, or of some items of a tuple."""
     if isinstance(number, tuple):
-        return tuple(nudge(item, chance) if chance.random() < 0.3 else item for item in number)
-    return chance.choice((0, 1, 1, 2, 3, 4, 5, 7, 9, 17))
+        return tuple(nudge(item, chance, numbers) if chance.random() < 0.3 else item for item in number)
+    return chance.choice(numbers)

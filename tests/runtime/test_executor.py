@@ -96,6 +96,7 @@ def test_what_only_xnnpack_refuses_is_a_format_error():
     [
         (Op.StaticConstantPad, Pad((0, 2**24, 0, 0), (0, 0, 0, 0), 0.0), 0, "would grow to"),
         (Op.MaxPooling2d, Pooling(kernel_height=2**23), SAME_PADDING, "8388608x1 window"),
+        (Op.MaxPooling2d, Pooling(kernel_width=2, dilation_width=2, padding_left=2**16), 0, "far more padding"),
     ],
 )
 def test_a_damaged_size_is_refused_before_it_is_allocated(op, params, flags, message):
@@ -104,3 +105,21 @@ def test_a_damaged_size_is_refused_before_it_is_allocated(op, params, flags, mes
     case.output(case.node(op, [x], x.array, params, flags))
     with pytest.raises(FormatError, match=message):
         Executor(case.graph, {})
+
+
+@pytest.mark.parametrize("op", ["Conv2d", "ConvTranspose2d"])
+def test_the_empty_batch_that_crashes_xnnpack_is_refused(op):
+    case = CASES[f"dynamic_quantized_layer-{op}-QCINT8"]()
+    with Executor(case.graph, case.named_data) as executor:
+        case.assert_matches(executor.run(case.inputs))
+        with pytest.raises(InputError, match="empty batch"):
+            executor.run([case.inputs[0][:0]])
+
+
+def test_a_window_as_large_as_a_dynamic_axis_may_get_is_no_damage():
+    case = Case()
+    x = case.input(case.normal(1, 80, 3, 1))
+    window = Pooling(kernel_width=2**16, stride_width=2**16)
+    case.output(case.node(Op.MaxPooling2d, [x], x.array.max(2, keepdims=True), window, SAME_PADDING))
+    with Executor(case.graph, {}) as executor:
+        case.assert_matches(executor.run(case.inputs))
