@@ -1,0 +1,61 @@
+"""ExecuTorch's own runtime, set up as it is on a phone."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any
+
+import executorch
+import executorch.kernels.quantized  # Importing registers the kernels for quantizing outside a delegate.
+from executorch.extension.pybindings import portable_lib
+from executorch.runtime import Runtime
+
+# executorch::runtime::set_option(const char*, Span<BackendOption>), which has no Python binding.
+_SET_OPTION = "_ZN10executorch7runtime10set_optionEPKcNS0_4SpanINS0_13BackendOptionEEE"
+
+
+class _BackendOption(ctypes.Structure):
+    _fields_ = (("key", ctypes.c_char * 64), ("value", ctypes.c_bool), ("rest_of_variant", ctypes.c_char * 259))
+
+
+class _OptionSpan(ctypes.Structure):
+    _fields_ = (("first", ctypes.POINTER(_BackendOption)), ("count", ctypes.c_size_t))
+
+
+class LoadedMethod:
+    """One method of a .pte file. Call it with tensors to get the list of its outputs."""
+
+    def __init__(self, program: Any, method: str) -> None:
+        self._program = program  # The method points into the program's memory.
+        self._method = program.load_method(method)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return list(self._method.execute(inputs))
+
+
+def load(path: str | os.PathLike[str], method: str = "forward") -> LoadedMethod:
+    """Load from a file with XNNPACK's weight cache on, as the Android and Apple builds do.
+
+    Loading from bytes, or without the cache, hides constants that would dangle on the device.
+    The cache stays on for the rest of the process.
+    """
+    runtime = Runtime.get()
+    _enable_weight_cache()
+    return LoadedMethod(runtime.load_program(os.fspath(path)), method)
+
+
+def set_threads(count: int) -> None:
+    """Resize the runtime's one thread pool. Call this before `load`: a loaded method keeps the old pool's address."""
+    if portable_lib._threadpool_get_thread_count() != count:
+        portable_lib._unsafe_reset_threadpool(count)
+
+
+def _enable_weight_cache() -> None:
+    library = next(path for folder in executorch.__path__ for path in Path(folder, "lib").glob("libexecutorch.*"))
+    set_option = ctypes.CDLL(str(library))[_SET_OPTION]
+    set_option.argtypes = (ctypes.c_char_p, _OptionSpan)
+    option = _BackendOption(b"weight_cache_enabled", True)
+    if status := set_option(b"XnnpackBackend", _OptionSpan(ctypes.pointer(option), 1)):
+        raise RuntimeError(f"ExecuTorch refused to turn on XNNPACK's weight cache, with error {status:#x}")
