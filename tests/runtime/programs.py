@@ -16,6 +16,10 @@ from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from xnnlower import XnnpackPartitioner
+
+PARTITIONERS = {"stock": StockPartitioner, "xnnlower": XnnpackPartitioner}
+
 
 @dataclass
 class Exported:
@@ -48,17 +52,9 @@ def to_numpy(value):
     return value.detach().numpy()
 
 
-def partitioner(name, **options):
-    if name == "stock":
-        return StockPartitioner(**options)
-    from xnnlower import XnnpackPartitioner
-
-    return XnnpackPartitioner(**options)
-
-
 def export(module, example, by="stock", dynamic_shapes=None, config=None, tolerance=1e-4, **options):
     program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
-    lowered = to_edge_transform_and_lower(program, partitioner=[partitioner(by, **options)]).to_executorch(config)
+    lowered = to_edge_transform_and_lower(program, partitioner=[PARTITIONERS[by](**options)]).to_executorch(config)
     data = [bytes(file) for file in lowered._tensor_data.values()]
     return Exported(module, example, lowered.buffer, data, tolerance)
 
@@ -77,7 +73,6 @@ class Function(nn.Module):
         return self.function(self, *inputs)
 
 
-PARTITIONERS = ("stock",)
 PROGRAMS = {}
 
 
@@ -154,6 +149,12 @@ def odd_boundary(by):
 
     module = Function(forward, table=nn.Parameter(torch.randn(2, 2)))
     return export(module, (torch.randn(2, 3), torch.arange(3), 7, True, torch.randn(())), by)
+
+
+@program
+def dynamic_rows(by):
+    module = Function(lambda m, x: F.relu(m.linear(x).reshape(-1, 2)), linear=nn.Linear(6, 4))
+    return export(module, (torch.randn(3, 6),), by, dynamic_shapes=(({0: torch.export.Dim("rows", max=9)},),))
 
 
 @program

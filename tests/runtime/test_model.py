@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from executorch.exir import to_edge_transform_and_lower
 
 from tests.runtime import programs
+from xnnlower import XnnpackPartitioner
 from xnnlower.runtime import InputError, LibraryError, NotDelegatedError, load
 from xnnlower.runtime.library import build_id, xnnpack
 from xnnlower.serialization.errors import FormatError
@@ -85,9 +86,7 @@ def test_methods_are_chosen_by_name():
     x = torch.randn(3)
     functions = {"squash": lambda _, x: torch.sigmoid(x), "rectify": lambda _, x: F.relu(x)}
     methods = {name: torch.export.export(programs.Function(f), (x,)) for name, f in functions.items()}
-    lowered = to_edge_transform_and_lower(
-        methods, partitioner=[programs.partitioner("stock")], constant_methods={"version": 3}
-    )
+    lowered = to_edge_transform_and_lower(methods, partitioner=[XnnpackPartitioner()], constant_methods={"version": 3})
     pte = lowered.to_executorch().buffer
     np.testing.assert_array_equal(load(pte, method="rectify")(x.numpy())[0], x.relu())
     assert load(pte, method="version")() == [3]

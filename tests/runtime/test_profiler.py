@@ -88,3 +88,9 @@ def test_shapes_follow_the_inputs():
 def test_every_delegate_is_covered():
     rows = profile(programs.one_delegate_for_each_op().pte, runs=1)
     assert [row.name.split(" (")[0] for row in rows] == ["Fully Connected", "Multiply", "Sigmoid"]
+
+
+def test_rows_name_the_users_module_and_line():
+    heavy = [row for row in profile(programs.classifier("xnnlower").pte, runs=1) if "Conv" in row.name]
+    assert [row.module for row in heavy] == ["stem", "depthwise"]
+    assert all("conv" in row.op and "programs.py" in row.line for row in heavy)
