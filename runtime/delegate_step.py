@@ -7,10 +7,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from xnnlower.runtime.dtypes import argument_dtype, numpy_dtype
 from xnnlower.runtime.errors import InputError
 from xnnlower.runtime.executor import Executor
-from xnnlower.runtime.memory import NUMPY_DTYPES, Data
-from xnnlower.runtime.tensors import constant_array, is_constant, numpy_dtype
+from xnnlower.runtime.memory import Data
+from xnnlower.runtime.tensors import constant_array, is_constant
 from xnnlower.runtime.thread_pool import ThreadPool
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.errors import FormatError, require
@@ -29,8 +30,7 @@ class DelegateStep:
         for position, value_id in sorted((*graph.inputs.items(), *graph.outputs.items())):
             index, tensor = _tensor_argument(call, method, position)
             datatype = graph.values[value_id].datatype
-            require(datatype in NUMPY_DTYPES, f"argument {position} can't be {datatype.name}")
-            graph_dtype, program_dtype = NUMPY_DTYPES[datatype], numpy_dtype(tensor)
+            graph_dtype, program_dtype = argument_dtype(datatype), numpy_dtype(tensor.dtype)
             is_output = position in graph.outputs
             # ExecuTorch reads any int64 output as int32, and widens it.
             crossing_dtype = np.dtype(np.int32) if is_output and program_dtype == np.int64 else program_dtype
@@ -62,7 +62,7 @@ class DelegateStep:
         # A delegate sees each tensor in memory order, so a channels_last image is NHWC inside it.
         inputs = [arrays[index].transpose(tensor.dim_order).view(dtype) for index, tensor, dtype in self._inputs]
         for (index, tensor, dtype), result in zip(self._outputs, self.executor.run(inputs), strict=True):
-            arrays[index] = _in_logical_order(result, tensor).view(dtype).astype(numpy_dtype(tensor), copy=False)
+            arrays[index] = _in_logical_order(result, tensor).view(dtype).astype(numpy_dtype(tensor.dtype), copy=False)
 
 
 def _tensor_argument(call: DelegateCall, method: Method, position: int) -> tuple[int, Tensor]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from xnnlower.runtime.dtypes import argument_dtype
 from xnnlower.runtime.errors import InputError
 from xnnlower.runtime.library import check, ffi, xnnpack
-from xnnlower.runtime.memory import NUMPY_DTYPES, Buffer, Data, address, padded_copy
+from xnnlower.runtime.memory import Buffer, Data, address, padded_copy
 from xnnlower.runtime.plausibility import check_plausible
 from xnnlower.runtime.subgraph import create_runtime
 from xnnlower.runtime.thread_pool import ThreadPool
@@ -43,7 +44,7 @@ class Executor:
         check_plausible(graph, shapes)
         self.graph = _without_weights(graph)
         self._dtypes = {
-            position: NUMPY_DTYPES[graph.values[value_id].datatype]
+            position: argument_dtype(graph.values[value_id].datatype)
             for position, value_id in (*graph.inputs.items(), *graph.outputs.items())
         }
         # XNNPACK works on arrays of our own, which are padded for it and keep their addresses between calls.
@@ -166,7 +167,7 @@ class Executor:
         check(library.xnn_setup_runtime_v2(runtime, len(externals), externals), "bind the inputs and outputs")
 
     def _profiling_info(self, what: int) -> bytes:
-        size: Any = ffi.new("size_t*")
+        size = ffi.new("size_t*")
         # Given no room, the call fails and reports how much it needs.
         self._library.xnn_get_runtime_profiling_info(self._runtime, what, 0, ffi.NULL, size)
         buffer = ffi.new("char[]", size[0])

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
 import numpy as np
 
-from xnnlower.serialization.graph import Datatype, Shape
+from xnnlower.serialization.graph import Shape
 
 Data = bytes | bytearray | memoryview | np.ndarray
 
@@ -15,15 +14,6 @@ Data = bytes | bytearray | memoryview | np.ndarray
 _OVER_READ = 128
 _CACHE_LINE = 64
 _CONSTANT_ALIGNMENT = 16
-
-NUMPY_DTYPES: dict[Datatype, np.dtype] = {
-    Datatype.FP32: np.dtype(np.float32),
-    Datatype.FP16: np.dtype(np.float16),
-    Datatype.BF16: np.dtype(ml_dtypes.bfloat16),
-    Datatype.INT32: np.dtype(np.int32),
-    Datatype.QINT8: np.dtype(np.int8),
-    Datatype.QUINT8: np.dtype(np.uint8),
-}
 
 
 def address(array: np.ndarray) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -40,14 +41,11 @@ def load(source: PathOrBytes, threads: int | None = None, method: str = "forward
 def read_method(source: PathOrBytes, name: str, data: DataFiles) -> tuple[Method, dict[str, Data]]:
     """A method, and all the named data that it may refer to."""
     program = read_pte(source)
-    if name not in program.methods:
-        raise FormatError(
-            f"the program has no method {name!r}; it has {', '.join(map(repr, program.methods)) or 'none'}"
-        )
+    available = ", ".join(map(repr, program.methods)) or "none"
+    require(name in program.methods, f"the program has no method {name!r}; it has {available}")
+    files = [data] if isinstance(data, str | os.PathLike | bytes | bytearray | memoryview) else data
     named_data: dict[str, Data] = dict(program.named_data)
-    for file in (
-        [data] if isinstance(data, str | bytes | bytearray | memoryview) or not isinstance(data, Iterable) else data
-    ):
+    for file in files:
         named_data |= read_ptd(file)
     return program.methods[name], named_data
 

@@ -5,30 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-import ml_dtypes
 import numpy as np
 
+from xnnlower.runtime.dtypes import numpy_dtype
 from xnnlower.runtime.errors import InputError
 from xnnlower.runtime.memory import Data, as_bytes
 from xnnlower.runtime.subgraph import look_up
-from xnnlower.serialization.errors import FormatError, require
+from xnnlower.serialization.errors import require
 from xnnlower.serialization.program import Dynamism, ProgramValue, Tensor
 from xnnlower.serialization.shapes import fits_element_limit
-
-_DTYPES: dict[str, np.dtype] = {
-    **{name: np.dtype(name) for name in ("bool", "float16", "float32", "float64", "complex64", "complex128")},
-    **{f"{sign}int{bits}": np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "qint8": np.dtype(np.int8),
-    "quint8": np.dtype(np.uint8),
-    "qint32": np.dtype(np.int32),
-}
-
-
-def numpy_dtype(tensor: Tensor) -> np.dtype:
-    if tensor.dtype not in _DTYPES:
-        raise FormatError(f"the runtime has no array type for {tensor.dtype}")
-    return _DTYPES[tensor.dtype]
 
 
 def is_constant(tensor: Tensor) -> bool:
@@ -38,7 +23,7 @@ def is_constant(tensor: Tensor) -> bool:
 def constant_array(tensor: Tensor, named_data: Mapping[str, Data]) -> np.ndarray:
     """A view of a constant in the file, with its axes in logical order."""
     require(fits_element_limit(tensor.sizes), f"a constant of {list(tensor.sizes)} is too large")
-    dtype = numpy_dtype(tensor)
+    dtype = numpy_dtype(tensor.dtype)
     size = math.prod(tensor.sizes) * dtype.itemsize
     data = look_up(named_data, tensor.external_key or "", size) if tensor.data is None else tensor.data
     stored = as_bytes(data)[:size].view(dtype).reshape([tensor.sizes[axis] for axis in tensor.dim_order])
@@ -50,7 +35,7 @@ def checked_input(number: int, tensor: Tensor, given: object) -> np.ndarray:
     if not hasattr(given, "dtype"):
         raise InputError(f"input {number} must be an array of {tensor.dtype}, not a Python {type(given).__name__}")
     array = np.asarray(given)
-    if array.dtype != numpy_dtype(tensor):
+    if array.dtype != numpy_dtype(tensor.dtype):
         raise InputError(f"input {number} must be an array of {tensor.dtype}, not {array.dtype}")
     if array.shape == tensor.sizes:
         return array
@@ -71,5 +56,5 @@ def plausible_input(value: ProgramValue, random: np.random.Generator) -> object:
     require(fits_element_limit(value.sizes), f"an input of {list(value.sizes)} is too large")
     # Small whole numbers suit masks and indices. Positive floats keep roots and logarithms finite.
     if "float" in value.dtype:
-        return np.asarray(random.random(value.sizes, np.float32)).astype(numpy_dtype(value))
-    return np.asarray(random.integers(0, 2, value.sizes, np.uint8)).astype(numpy_dtype(value))
+        return np.asarray(random.random(value.sizes, np.float32)).astype(numpy_dtype(value.dtype))
+    return np.asarray(random.integers(0, 2, value.sizes, np.uint8)).astype(numpy_dtype(value.dtype))

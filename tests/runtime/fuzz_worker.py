@@ -16,8 +16,8 @@ import numpy as np
 
 from tests.runtime.damage import damage_bytes, damage_graph, nudge
 from xnnlower.runtime import InputError, load, profile
+from xnnlower.runtime.dtypes import argument_dtype
 from xnnlower.runtime.executor import Executor
-from xnnlower.runtime.memory import NUMPY_DTYPES
 from xnnlower.runtime.profiler import describe_operators
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.errors import FormatError
@@ -36,10 +36,10 @@ def run_graph(seed, chance):
     graph = damage_graph(read_blob(seed["blob"]), chance)
     with Executor(graph, seed["named_data"]) as executor:
         inputs = [graph.values[value_id] for value_id in graph.inputs.values()]
-        executor.run([np.ones(value.dims, NUMPY_DTYPES[value.datatype]) for value in inputs])
+        executor.run([np.ones(value.dims, argument_dtype(value.datatype)) for value in inputs])
         for _ in range(4):
             with contextlib.suppress(InputError):
-                executor.run([np.ones(nudge(value.dims, chance), NUMPY_DTYPES[value.datatype]) for value in inputs])
+                executor.run([np.ones(nudge(value.dims, chance), argument_dtype(value.datatype)) for value in inputs])
 
 
 def run_program(seed, chance):

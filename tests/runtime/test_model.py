@@ -156,6 +156,6 @@ def test_it_runs_without_torch_or_executorch(tmp_path):
     script = """
 import sys, numpy, xnnlower.runtime, xnnlower.runtime.library
 (result,) = xnnlower.runtime.load(sys.argv[1])(numpy.zeros((2, 3, 8, 8), "float32"))
-print(result.shape, {"torch", "executorch"} & sys.modules.keys(), xnnlower.runtime.library.build_id())
+print(result.shape, {"torch", "executorch", "ml_dtypes"} & sys.modules.keys(), xnnlower.runtime.library.build_id())
 """
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == f"(2, 5) set() {build_id()}\n"
