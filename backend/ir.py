@@ -106,7 +106,7 @@ def in_order(outputs: Iterable[Node], done: Container[Node] = ()) -> list[Node]:
         elif node not in seen and node not in done:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((source, False) for source in sorted(reversed(node.inputs), key=lambda n: n.depth))
+            stack.extend((source, False) for source in sorted(node.inputs[::-1], key=lambda n: n.depth))
     return order
 
 

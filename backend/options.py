@@ -1,14 +1,19 @@
-"""The choices that travel from the partitioner to the backend, as a compile spec."""
+"""The choices that travel from the partitioner to the backend."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
-from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
 
-from executorch.exir.backend.compile_spec_schema import CompileSpec
+# The key of a Placement in a claimed node's meta. A compile spec would be written into the user's file.
+PLACEMENT = "xnnlower"
 
-_KEY = "xnnlower"
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    threads: int
+    cache: Path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +21,9 @@ class Options:
     enable_bf16: bool = False
     optimize: bool = True
     source_map: bool = True
-    tune_threads: int | None = None  # None: do not tune.
+    tuning: Tuning | None = None
 
-    def to_specs(self) -> list[CompileSpec]:
-        return [CompileSpec(_KEY, json.dumps(dataclasses.asdict(self)).encode())]
 
-    @staticmethod
-    def from_specs(specs: Iterable[CompileSpec]) -> Options:
-        return next((Options(**json.loads(spec.value)) for spec in specs if spec.key == _KEY), Options())
+class Placement(NamedTuple):
+    position: int  # In the partitioner's trial. ExecuTorch reorders nodes as it cuts partitions out.
+    options: Options

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from executorch.exir._serialize._named_data_store import NamedDataStore
@@ -13,13 +14,11 @@ from xnnlower.backend import operators  # noqa: F401  (registers the configs)
 from xnnlower.backend.constants import Constants
 from xnnlower.backend.emitter import Emitter
 from xnnlower.backend.encoding import Encoded, encode
-from xnnlower.backend.options import Options
+from xnnlower.backend.options import PLACEMENT, Options
 from xnnlower.backend.passes.pipeline import run_passes
 from xnnlower.serialization.blob import write_blob
 from xnnlower.serialization.verify import verify, verify_constant_lifetimes
 
-# In a node's meta: its place in the partitioner's trial. ExecuTorch reorders nodes as it cuts partitions out.
-POSITION = "xnnlower_position"
 _ALIGNMENT = 16
 
 
@@ -31,7 +30,7 @@ class XnnlowerBackend(BackendDetails):
 
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
-        encoded = compile_program(edge_program, Options.from_specs(compile_specs))
+        encoded = compile_program(edge_program)
         verify(encoded.graph)
         verify_constant_lifetimes(encoded.graph)
         store = NamedDataStore()
@@ -40,21 +39,21 @@ class XnnlowerBackend(BackendDetails):
         return PreprocessResult(write_blob(encoded.graph), encoded.debug_handles, store.get_named_data_store_output())
 
 
-def compile_program(program: ExportedProgram, options: Options) -> Encoded:
+def compile_program(program: ExportedProgram) -> Encoded:
     graph, constants = program.graph, Constants(program)
     inputs = [node for node in graph.find_nodes(op="placeholder") if node not in constants]
     emitter = Emitter(constants, inputs)
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    for node in sorted(calls, key=lambda node: node.meta.get(POSITION, 0)):
+    for node in sorted(calls, key=lambda node: node.meta[PLACEMENT].position):
         emitter.emit(node)
-    outputs = [emitter.output(node) for node in graph.output_node().args[0]]
-    if options.tune_threads is None:
-        outputs = run_passes(outputs, emitter.inputs, options.optimize)
-    else:
-        from xnnlower.backend.tuning.tuner import Tuner  # Only tuning needs our runtime.
+    options: Options = calls[0].meta[PLACEMENT].options
+    tuner = None
+    if options.tuning:
+        from xnnlower.backend.tuning.tuner import tune  # Only tuning needs our runtime.
 
-        outputs = run_passes(outputs, emitter.inputs, options.optimize, Tuner(options.tune_threads).tune)
-    return encode(outputs, len(inputs), options.source_map)
+        tuner = functools.partial(tune, tuning=options.tuning)
+    outputs = [emitter.output(node) for node in graph.output_node().args[0]]
+    return encode(run_passes(outputs, emitter.inputs, options.optimize, tuner), len(inputs), options.source_map)
 
 
 class _BackendId(str):

@@ -6,15 +6,17 @@ import sys
 import warnings
 import weakref
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+import platformdirs
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
-from xnnlower.backend.options import Options
-from xnnlower.backend.preprocess import BACKEND_ID, POSITION
+from xnnlower.backend.options import PLACEMENT, Options, Placement, Tuning
+from xnnlower.backend.preprocess import BACKEND_ID
 from xnnlower.partitioner.planning import Policy, plan
 from xnnlower.partitioner.preserving import operators_to_preserve, with_stand_ins
 from xnnlower.partitioner.report import Refusal
@@ -40,6 +42,7 @@ class XnnpackPartitioner(Partitioner):
         enable_bf16: bool = False,
         tune: bool = False,
         threads: int = 1,
+        tuning_cache: str | Path | None = None,
         optimize: bool = True,
         source_map: bool = True,
         **unknown: Any,
@@ -49,7 +52,8 @@ class XnnpackPartitioner(Partitioner):
             warnings.warn(f"XnnpackPartitioner has no option {', '.join(sorted(unknown))}", stacklevel=2)
         if not isinstance(threads, int) or threads < 1:
             raise ValueError(f"threads must be a positive integer, not {threads!r}")
-        options = Options(bool(enable_bf16), bool(optimize), bool(source_map), threads if tune else None)
+        cache = Path(tuning_cache or platformdirs.user_cache_path("xnnlower") / "tuning.json").expanduser()
+        options = Options(bool(enable_bf16), bool(optimize), bool(source_map), Tuning(threads, cache) if tune else None)
         selection = Selection.of(configs, config_precisions)
         self._policy = Policy(options, selection, per_op_mode, force_non_static_weights_for_f32_linear)
         self._verbose = verbose
@@ -67,9 +71,9 @@ class XnnpackPartitioner(Partitioner):
         tags = {}
         for number, delegate in enumerate(decided.delegates):
             tag = f"xnnlower{number}"
-            tags[tag] = DelegationSpec(BACKEND_ID, self._policy.options.to_specs())
+            tags[tag] = DelegationSpec(BACKEND_ID, [])
             for position, node in enumerate(delegate):
-                node.meta[_TAG], node.meta[POSITION] = tag, position
+                node.meta[_TAG], node.meta[PLACEMENT] = tag, Placement(position, self._policy.options)
         refusals = [Refusal.of(node, error) for node, error in decided.refusals.items()]
         self._record(exported_program.graph_module, refusals)
         if not tags:

@@ -31,10 +31,6 @@ def operators_to_preserve(program: ExportedProgram, policy: Policy) -> list[OpOv
 
 def with_stand_ins(program: ExportedProgram, policy: Policy) -> ExportedProgram:
     """A copy of the program in which adaptive max pooling has our own names, or the program itself if it has none."""
-    if any(node.target is aten.adaptive_max_pool1d.default for node in program.graph.nodes):
-        program = program.run_decompositions(
-            {aten.adaptive_max_pool1d.default: aten.adaptive_max_pool1d.default.decompose}
-        )
     table = {target: STAND_INS[target] for target in _always_delegated(program, set(STAND_INS), policy)}
     return program.run_decompositions(table) if table else program
 

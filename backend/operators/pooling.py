@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch._ops import OpOverload
 
 from xnnlower.backend.builder import reductions
 from xnnlower.backend.builder.elementwise import as_tensor, divide, scaled
@@ -151,18 +152,19 @@ def _uneven_maximum(x: Tensor, axis: int, windows: list[range]) -> Tensor:
 _ADAPTIVE = "a dynamic axis is pooled to size 1 or left as it is"
 
 
-def _register_adaptive(count: int) -> None:
-    average = getattr(aten, f"_adaptive_avg_pool{count}d").default
-    maximum = getattr(aten, f"adaptive_max_pool{count}d").default
-
-    @lowers(average, ignored=["output_size"], limits=_ADAPTIVE)
-    def adaptive_average(x: Tensor, out: Result) -> Tensor:
-        return _adaptive(Op.AvgPooling2d, reductions.mean, _uneven_mean, x, out, count)
-
-    @lowers(maximum, STAND_INS[maximum], constraints=[INDICES_UNUSED], ignored=["output_size"], limits=_ADAPTIVE)
-    def adaptive_maximum(x: Tensor, out: Result) -> Tensor:
-        return _adaptive(Op.MaxPooling2d, reductions.greatest, _uneven_maximum, x, out, count)
+def _register_adaptive_average(count: int, target: OpOverload) -> None:
+    register = lowers(target, ignored=["output_size"], limits=_ADAPTIVE)
+    register(lambda x, out: _adaptive(Op.AvgPooling2d, reductions.mean, _uneven_mean, x, out, count))
 
 
-_register_adaptive(2)
-_register_adaptive(3)
+def _register_adaptive_maximum(count: int, target: OpOverload, traits: Trait = Trait.NONE) -> None:
+    targets = [target, STAND_INS[target]] if target in STAND_INS else [target]
+    register = lowers(*targets, traits=traits, constraints=[INDICES_UNUSED], ignored=["output_size"], limits=_ADAPTIVE)
+    register(lambda x, out: _adaptive(Op.MaxPooling2d, reductions.greatest, _uneven_maximum, x, out, count))
+
+
+_register_adaptive_average(2, aten._adaptive_avg_pool2d.default)
+_register_adaptive_average(3, aten._adaptive_avg_pool3d.default)
+_register_adaptive_maximum(1, aten.adaptive_max_pool1d.default, Trait.PRESERVED)
+_register_adaptive_maximum(2, aten.adaptive_max_pool2d.default)
+_register_adaptive_maximum(3, aten.adaptive_max_pool3d.default)

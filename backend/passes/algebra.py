@@ -87,7 +87,7 @@ def merge_factors(node: Node, readers: Readers) -> Node | None:
         return None
     both = first * second
     # Masks overflow to infinity on purpose, in two steps.
-    moderate = bool(((both.abs() > 2**-64) & (both.abs() < 2**64)).all())
+    moderate = bool(((both.abs() > 2**-64) & (both.abs() < 2.0**64)).all())
     return node.but(inputs=(inner.source, nodes.constant(both))) if moderate else None
 
 
@@ -109,7 +109,7 @@ def divide_product_by_multiplying(node: Node, readers: Readers) -> Node | None:
     divisor = constant_of(node.inputs[1])
     if divisor is None or node.source.op not in (*WEIGHTED, Op.BatchMatrixMultiply) or node.type != FLOAT:
         return None
-    moderate = bool(((divisor.abs() > 2**-64) & (divisor.abs() < 2**64)).all())
+    moderate = bool(((divisor.abs() > 2**-64) & (divisor.abs() < 2.0**64)).all())
     return node.but(op=Op.Multiply, inputs=(node.source, nodes.constant(1 / divisor))) if moderate else None
 
 

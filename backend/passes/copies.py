@@ -35,7 +35,7 @@ def broadcast_instead_of_reshaping(node: Node, readers: Readers) -> Node | None:
 
 
 def unwound(node: Node, readers: Readers) -> tuple[Tensor, int]:
-    """The node as a view of what lies behind its unshared reshapes and transposes, and how many transposes those are."""
+    """The node as a view of what lies behind its unshared reshapes and transposes, and the count of transposes."""
     if node.op not in (Op.StaticReshape, Op.StaticTranspose) or count_varying(node.shape + node.source.shape) > 2:
         return Tensor.of(node), 0
     inner, transposes = unwound(node.source, readers) if readers.single(node.source) else (Tensor.of(node.source), 0)

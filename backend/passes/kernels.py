@@ -16,7 +16,7 @@ from xnnlower.backend.passes.copies import unwound
 from xnnlower.backend.passes.operands import channel_operand, filter_of
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.passes.weight_folding import finished, with_weights
-from xnnlower.backend.sizes import Varying, count_varying, example
+from xnnlower.backend.sizes import Shape, Varying, count_varying, example
 from xnnlower.backend.weights import Weights
 from xnnlower.serialization.graph import Convolution, Op
 
@@ -24,7 +24,7 @@ from xnnlower.serialization.graph import Convolution, Op
 MOST_DEPTHWISE_TAPS = 25
 
 
-def _depthwise(source: Node, filter: Weights, shape: tuple, **window: int) -> Node:
+def depthwise(source: Node, filter: Weights, shape: Shape, **window: int) -> Node:
     params = Convolution(**window, groups=filter.values.shape[3], group_input_channels=1, group_output_channels=1)
     return Node(Op.DepthwiseConv2d, (source, nodes.constant(filter)), shape, params)
 
@@ -37,7 +37,7 @@ def averaging_convolution(pooling: Node, quantized: bool = False) -> Node | None
     ones = torch.ones(1, window.kernel_height, window.kernel_width, channels)
     share = torch.full((1, 1, 1, 1), 1 / window.taps)
     filter = Weights(ones.to(torch.int8), share) if quantized else Weights(ones * share)
-    return _depthwise(pooling.source, filter, pooling.shape, **dataclasses.asdict(window)).but(bounds=pooling.bounds)
+    return depthwise(pooling.source, filter, pooling.shape, **dataclasses.asdict(window)).but(bounds=pooling.bounds)
 
 
 @rule(Op.AvgPooling2d)
@@ -57,7 +57,7 @@ def scale_and_shift_in_one_pass(node: Node, readers: Readers) -> Node | None:
     if shift is None or scale is None:
         return None
     filter = Weights(scale.reshape(1, 1, 1, -1), None, product.inputs[1].params.external_tag)
-    return with_weights(_depthwise(product.source, filter, node.shape), filter, shift)
+    return with_weights(depthwise(product.source, filter, node.shape), filter, shift)
 
 
 @rule(Op.DepthwiseConv2d)
@@ -85,7 +85,7 @@ def split_large_depthwise(node: Node, readers: Readers) -> Node | None:
         source = nodes.narrow(source, axis, max(-before, 0), size + min(before, 0) + min(after, 0))
         slides[axis - 1] = slide.but(kernel=count, before=max(before, 0), after=max(after, 0))
         rows = filter.moved(functools.partial(torch.narrow, dim=axis, start=first, length=count))
-        parts.append(_depthwise(source, rows, node.shape, **window_fields(*slides)))
+        parts.append(depthwise(source, rows, node.shape, **window_fields(*slides)))
     if not parts:
         return None
     parts[0] = parts[0].but(inputs=(*parts[0].inputs, *node.inputs[2:]))

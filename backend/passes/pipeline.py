@@ -46,6 +46,11 @@ def run_passes(
     return finish(tune(outputs) if tune else outputs, inputs)
 
 
+def tidy(outputs: Sequence[Node]) -> list[Node]:
+    """Merges the slices and pads that tuning's candidates make one axis at a time."""
+    return rewrite(outputs, [copies.merge_reshapes, copies.merge_slices, copies.merge_pads])
+
+
 def finish(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     """The passes that every graph needs."""
     outputs = rewrite(outputs, [*constant_folding.RULES, *legalization.RULES])

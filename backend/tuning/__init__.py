@@ -1,0 +1,1 @@
+"""Chooses among equivalent lowerings by timing them on this CPU."""

@@ -1,0 +1,309 @@
+"""The steps of random graphs.
+
+Each takes a `Draw` and the example of its first operand, and returns a function of two tensors. A step that eager
+rejects is skipped, so most need not check that their draw fits.
+"""
+
+import math
+
+import torch
+from torch.nn import functional as F
+
+decomposed = torch.ops.quantized_decomposed
+OPERATIONS = {}
+EXACT = set()  # These only move or pick elements.
+NEEDS_EXACT = set()  # These jump, so a rounding difference in their operand would look like a fault.
+
+
+def operation(exact=False, needs_exact=False):
+    def register(function):
+        OPERATIONS[function.__name__] = function
+        for flag, names in ((exact, EXACT), (needs_exact, NEEDS_EXACT)):
+            if flag:
+                names.add(function.__name__)
+        return function
+
+    return register
+
+
+@operation()
+def activation(draw, x):
+    function = draw.choice([
+        *(F.relu, F.relu6, F.hardswish, F.hardsigmoid, F.silu, F.mish, F.gelu, F.selu, F.logsigmoid, F.softsign),
+        *(torch.sigmoid, torch.tanh, torch.abs, torch.neg, torch.square),
+        lambda x: F.gelu(x, approximate="tanh"),
+        lambda x: F.elu(x, 0.3),
+        lambda x: F.celu(x, 2.0),
+        lambda x: F.leaky_relu(x, 0.1),
+        lambda x: F.leaky_relu(x, -2.0),
+        lambda x: F.softplus(x, 2.0),
+        lambda x: F.hardtanh(x, -0.5, 0.25),
+        lambda x: x.clamp(max=0.5),
+    ])  # fmt: skip
+    return lambda x, y: function(x)
+
+
+@operation()
+def mathematics(draw, x):
+    exponent = draw.choice([-2, -1, -0.5, 0, 0.5, 1, 1.5, 1.7, 3, 4])
+    function = draw.choice([
+        *(torch.sqrt, torch.rsqrt, torch.log, torch.log2, torch.log10, torch.log1p, torch.reciprocal),
+        *(torch.sin, torch.cos, lambda x: torch.exp(-x), lambda x: 0.5**x, lambda x: x**exponent),
+    ])  # fmt: skip
+    return lambda x, y: function(x.abs() + 0.5)
+
+
+@operation(exact=True, needs_exact=True)
+def rounding(draw, x):
+    function = draw.choice([torch.floor, torch.ceil, torch.trunc, torch.sign, lambda x: x.half().to(x.dtype)])
+    return lambda x, y: function(x)
+
+
+def _arithmetic(draw):
+    return draw.choice([
+        *(torch.add, torch.add, torch.sub, torch.mul, torch.mul, torch.minimum, torch.maximum),
+        lambda a, b: torch.add(a, b, alpha=-1.5),
+        lambda a, b: torch.rsub(a, b, alpha=2),
+        lambda a, b: a / (b.abs() + 1),
+        lambda a, b: a.clamp(min=b),
+    ])  # fmt: skip
+
+
+@operation()
+def binary(draw, x):
+    function = _arithmetic(draw)
+    return lambda x, y: function(x, y if _broadcasts(x, y) else x.sigmoid())
+
+
+def _broadcasts(x, y):
+    return all(a == b or a == 1 or b == 1 for a, b in zip(reversed(x.shape), reversed(y.shape), strict=False))
+
+
+@operation()
+def with_constant(draw, x):
+    shape = [size if draw.random() < 0.5 else 1 for size in x.shape][draw.randint(0, x.dim()) :]
+    function, constant, swap = _arithmetic(draw), draw.constant(shape, x.dtype), draw.random() < 0.3
+    return lambda x, y: function(constant, x) if swap else function(x, constant)
+
+
+@operation()
+def with_scalar(draw, x):
+    value = draw.choice([0, 1, -1, 0.5, 3, -2.5])
+    function = draw.choice([lambda x: x + value, lambda x: x * value, lambda x: value - x, lambda x: x / (value or 7)])
+    return lambda x, y: function(x)
+
+
+@operation(exact=True, needs_exact=True)
+def selection(draw, x):
+    compare = draw.choice([torch.gt, torch.ge, torch.lt, torch.le, torch.eq, torch.ne])
+    mask, style = draw.constant(x.shape[-1:], torch.float32) > 0, draw.randrange(4)
+
+    def select(x, y):
+        condition = compare(x, 0.25) if style % 2 else compare(x, x.flip(-1)) | mask
+        return torch.where(condition, x, -x) if style < 2 else x.masked_fill(~condition, 2.0)
+
+    return select
+
+
+@operation(exact=True)
+def permute(draw, x):
+    order = draw.sample(range(x.dim()), x.dim())
+    return lambda x, y: x.permute(order)
+
+
+@operation(exact=True)
+def reshape(draw, x):
+    axis, style = draw.axis(x), draw.randrange(6)
+    if style == 0:
+        return lambda x, y: x.unsqueeze(axis)
+    if style == 1:
+        return lambda x, y: x.squeeze()
+    if style == 2:
+        return lambda x, y: x.flatten(axis, min(axis + 1, x.dim() - 1))
+    if style == 3:
+        factor = draw.choice([n for n in (1, 2, 3, 4) if x.shape[axis] % n == 0])
+        return lambda x, y: x.unflatten(axis, (factor, -1))
+    if style == 4:
+        return lambda x, y: x.flatten(axis)
+    shape = draw.sample(list(x.shape), x.dim())
+    return lambda x, y: x.reshape(shape)
+
+
+@operation(exact=True)
+def copies(draw, x):
+    axis, times = draw.axis(x), draw.choice([2, 3, 6])
+    repeats = [draw.choice([1, 1, 2]) for _ in range(x.dim() + draw.randint(0, 1))]
+    return draw.choice([
+        lambda x, y: x.unsqueeze(axis).expand(*x.shape[:axis], times, *x.shape[axis:]),
+        lambda x, y: x.repeat(repeats),
+        lambda x, y: x.repeat_interleave(times, axis),
+        lambda x, y: x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x.clone(),
+        lambda x, y: torch.ones_like(x) + x.detach(),
+    ])  # fmt: skip
+
+
+@operation(exact=True)
+def slicing(draw, x):
+    axis = draw.axis(x)
+    size = x.shape[axis]
+    start, shift = draw.randrange(size), draw.randint(-3, 3)
+    cut = slice(draw.choice([None, start, start - size]), draw.choice([None, None, start + 2, -1]), draw.choice([1, 1, 2, 3]))
+    index = (slice(None),) * axis + (cut,)
+    indices = torch.tensor([draw.randrange(size) for _ in range(draw.randint(1, 5))])
+
+    def assign(x, y):
+        x = x.clone()
+        x[index] = -x[index]
+        return x
+
+    return draw.choice([
+        lambda x, y: x[index],
+        lambda x, y: x[index],
+        lambda x, y: x.select(axis, start),
+        lambda x, y: x.chunk(2, axis)[-1],
+        lambda x, y: torch.stack(x.unbind(axis)[:3], -1),
+        lambda x, y: x.roll(shift, axis),
+        lambda x, y: x.flip(axis),
+        lambda x, y: x.index_select(axis, indices),
+        assign,
+    ])  # fmt: skip
+
+
+@operation(exact=True)
+def join(draw, x):
+    axis, count, stack = draw.axis(x), draw.choice([1, 1, 2, 6]), draw.random() < 0.25
+
+    def joined(x, y):
+        fits = y.dim() == x.dim() and all(i == axis or y.shape[i] == x.shape[i] for i in range(x.dim()))
+        return torch.stack([x, -x], axis) if stack else torch.cat([x, *[y if fits else -x] * count], axis)
+
+    return joined
+
+
+@operation(exact=True)
+def pad(draw, x):
+    mode = draw.choice(["constant", "constant", "reflect", "replicate", "circular"])
+    axes = draw.randint(1, x.dim()) if mode == "constant" else max(x.dim() - 2, 1)
+    amounts = [draw.randint(-1 if mode == "constant" else 0, 2) for _ in range(2 * min(axes, 3))]
+    value = draw.choice([0.0, 0.0, 1.5]) if mode == "constant" else None
+    return lambda x, y: F.pad(x, amounts, mode, value)
+
+
+@operation(exact=True)
+def shuffle(draw, x):
+    function = draw.choice([F.pixel_shuffle, F.pixel_unshuffle, F.channel_shuffle])
+    return lambda x, y: function(x, 2)
+
+
+@operation()
+def resize(draw, x):
+    linear = ("linear", "bilinear", "trilinear")[x.dim() - 3]
+    options = draw.choice([{"mode": "nearest"}, {"mode": linear}, {"mode": linear, "align_corners": True}])
+    target = draw.choice([{"scale_factor": draw.choice([2.0, 1.7, 0.5, 1.1])}, {"size": draw.randint(1, 9)}])
+    return lambda x, y: F.interpolate(x, **target, **options)
+
+
+@operation()
+def reduction(draw, x):
+    axes = draw.sample(range(x.dim()), draw.randint(min(1, x.dim()), x.dim()))
+    function = draw.choice([torch.mean, torch.mean, torch.sum, torch.amax, torch.amin, torch.var, torch.std])
+    keepdim, subtract = draw.random() < 0.5, draw.random() < 0.3
+    return lambda x, y: x - function(x, axes, keepdim=True) if subtract else function(x, axes, keepdim=keepdim)
+
+
+@operation()
+def along_an_axis(draw, x):
+    axis = draw.axis(x)
+    function = draw.choice([F.softmax, F.log_softmax, F.glu, lambda x, d: F.normalize(x, dim=d), lambda x, d: x.max(d)[0]])
+    return lambda x, y: function(x, axis)
+
+
+@operation()
+def norm(draw, x):
+    shape = x.shape[-draw.randint(1, 2) :]
+    weight, bias = draw.constant(shape, x.dtype), draw.constant(shape, x.dtype)
+    if x.dim() < 3 or draw.random() < 0.4:
+        return draw.choice([lambda x, y: F.layer_norm(x, shape, weight, bias), lambda x, y: F.rms_norm(x, shape, weight)])
+    scale, shift, center = (draw.constant(x.shape[1:2], x.dtype) for _ in range(3))
+    groups, spread = draw.choice([n for n in (1, 2, 3) if x.shape[1] % n == 0]), scale.abs() + 0.5
+    return draw.choice([
+        lambda x, y: F.batch_norm(x, center, spread, scale, shift),
+        lambda x, y: F.group_norm(x, groups, scale, shift),
+        lambda x, y: F.instance_norm(x),
+        lambda x, y: F.prelu(x, scale),
+    ])  # fmt: skip
+
+
+@operation()
+def pooling(draw, x):
+    count, kind = draw.choice([n for n in (1, 2, 3) if x.dim() - n in (1, 2)]), draw.choice(["max", "avg"])
+    if draw.random() < 0.25:
+        size = [draw.randint(1, 4) for _ in range(count)]
+        return lambda x, y: getattr(F, f"adaptive_{kind}_pool{count}d")(x, size)
+    kernel = [draw.randint(1, 4) for _ in range(count)]
+    options = {
+        "stride": [draw.randint(1, 3) for _ in kernel],
+        "padding": [draw.randint(0, k // 2) for k in kernel],
+        "ceil_mode": draw.random() < 0.4,
+        **({"dilation": draw.randint(1, 2)} if kind == "max" else {"count_include_pad": draw.random() < 0.5}),
+    }
+    return lambda x, y: getattr(F, f"{kind}_pool{count}d")(x, kernel, **options)
+
+
+@operation()
+def convolution(draw, x):
+    count, channels, transposed = x.dim() - 2, x.shape[1], draw.random() < 0.2
+    groups = draw.choice([1, 1, channels, math.gcd(channels, 2)])
+    kernel = [draw.choice([1, 1, 2, 3, 3, 7])] * count if draw.random() < 0.6 else [draw.randint(1, 3) for _ in range(count)]
+    outputs = groups * draw.choice([1, 1, 2, 4])
+    shape = (channels, outputs // groups) if transposed else (outputs, channels // groups)
+    weight = draw.weight((*shape, *kernel), x.dtype, axis=None if transposed else 0)
+    bias = draw.constant([outputs], x.dtype) if draw.random() < 0.7 else None
+    options = {
+        "stride": draw.choice([1, 1, 2, kernel]),
+        "padding": [draw.choice([0, k // 2, k // 2]) for k in kernel],
+        "dilation": draw.choice([1, 1, 2]),
+        "groups": groups,
+        **({"output_padding": draw.randint(0, 1)} if transposed else {}),
+    }
+    function = getattr(F, f"conv{'_transpose' * transposed}{count}d")
+    activation, quantize = draw.choice([F.relu, lambda x: x]), draw.dynamic_quantization()
+    return lambda x, y: activation(function(quantize(x), weight(), bias, **options))
+
+
+@operation()
+def linear(draw, x):
+    outputs = draw.choice([1, 3, 4, 8, x.shape[-1]])
+    weight = draw.weight((outputs, x.shape[-1]), x.dtype, axis=0)
+    bias, quantize = draw.constant([outputs], x.dtype) if draw.random() < 0.7 else None, draw.dynamic_quantization()
+    return draw.choice([lambda x, y: F.linear(quantize(x), weight(), bias), lambda x, y: x @ weight().T])
+
+
+@operation()
+def matmul(draw, x):
+    left = draw.constant([*[size if draw.random() < 0.5 else 1 for size in x.shape[:-2]], 3, x.shape[-2]], x.dtype)
+    return draw.choice([
+        lambda x, y: x @ x.transpose(-1, -2),
+        lambda x, y: x.transpose(-1, -2) @ x.sigmoid(),
+        lambda x, y: x @ (y if y.dim() > 1 and y.shape[-2] == x.shape[-1] else x.transpose(-1, -2)),
+        lambda x, y: left @ x,
+        lambda x, y: x.transpose(-1, -2) @ left.transpose(-1, -2),
+    ])  # fmt: skip
+
+
+@operation()
+def attention(draw, x):
+    mask = draw.constant([x.shape[-2]] * 2, x.dtype)
+    options = draw.choice([{}, {"is_causal": True}, {"attn_mask": mask}, {"attn_mask": mask > 0}, {"scale": 0.3}])
+    return lambda x, y: F.scaled_dot_product_attention(x, x.sigmoid(), y if y.shape == x.shape else x, **options)
+
+
+@operation()
+def cast(draw, x):
+    dtype = draw.choice([torch.float16, torch.float32])
+    return lambda x, y: x.to(dtype)
+
+
+@operation()
+def unsupported(draw, x):
+    return draw.choice([lambda x, y: x.atan(), lambda x, y: x.erf(), lambda x, y: x.cumsum(0), lambda x, y: x[:0]])
