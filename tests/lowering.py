@@ -93,7 +93,11 @@ def load_ours(pte):
     model = runtime.load(pte)
 
     def array(tensor):
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+        return (
+            tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            if tensor.dtype == torch.bfloat16
+            else tensor.numpy()
+        )
 
     def tensor(array):
         is_bfloat = array.dtype == ml_dtypes.bfloat16

@@ -18,6 +18,7 @@ from xnnlower.backend.sizes import Shape, Size, Varying, largest, product
 from xnnlower.serialization.graph import SAME_PADDING, Convolution, Op, Pooling
 
 _LONGEST_DYNAMIC_WINDOW = 2**16
+_LANES = (32, 16, 8)
 
 
 def _reduced_shape(shape: Shape, axes: Collection[int]) -> Shape:
@@ -25,9 +26,20 @@ def _reduced_shape(shape: Shape, axes: Collection[int]) -> Shape:
 
 
 def _pieces(x: Tensor, axes: Collection[int]) -> tuple[Tensor, list[int]]:
-    """`x` with an axis for each piece, and those of them that are to be reduced, in memory order."""
+    """`x` with an axis for each piece, and those of them that are to be reduced.
+
+    The mean is vectorized over the axis inside those it reduces. If there is none, some lanes are split off to be it.
+    """
     (x,), owners = split_alike([x])
-    return x, [axis for axis in x.memory_order() if owners[axis] in axes and x.unexpanded().shape[axis] != 1]
+    core = x.unexpanded()
+    last = next((axis for axis in reversed(core.memory_order()) if core.shape[axis] != 1), None)
+    if last is not None and owners[last] in axes and not x.is_rigid:
+        size = x.shape[last]
+        lanes = next((n for n in _LANES if isinstance(size, int) and size % n == 0 and size > 2 * n), None)
+        if lanes:
+            x = x.reshape((*x.shape[:last], size // lanes, lanes, *x.shape[last + 1 :]))
+            owners.insert(last, owners[last])
+    return x, [axis for axis, owner in enumerate(owners) if owner in axes]
 
 
 def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
@@ -35,6 +47,8 @@ def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
     order = [axis for axis in x.memory_order() if x.shape[axis] != 1]
     runs = [list(run) for is_reduced, run in itertools.groupby(order, reduced.__contains__) if is_reduced]
     run = max(runs, key=lambda run: largest(product(x.shape[axis] for axis in run)))
+    if len(run) > 1 and run[-1] == order[-1] and largest(x.shape[run[-1]]) >= min(_LANES):
+        run = run[:-1]
     end = order.index(run[-1]) + 1
     inner = order[end:]
     if x.is_rigid:
@@ -49,10 +63,10 @@ def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
 
 def mean(x: Tensor, axes: Collection[int]) -> Tensor:
     shape = _reduced_shape(x.shape, axes)
-    (x,), owners = split_alike([x])
-    kept = _reduced_shape(x.shape, [i for i, owner in enumerate(owners) if owner in axes])
+    x, pieces = _pieces(x, axes)
+    kept = _reduced_shape(x.shape, pieces)
     x = x.unexpanded()
-    while reduced := [axis for axis in x.memory_order() if owners[axis] in axes and x.shape[axis] != 1]:
+    while reduced := [axis for axis in x.memory_order() if axis in pieces and x.shape[axis] != 1]:
         groups = _mean_groups(x, reduced)
         x = Tensor.restored(nodes.mean(x.stored(groups)), groups, _reduced_shape(x.shape, [*groups[-3], *groups[-2]]))
     return x.expand(kept).reshape(shape)
@@ -64,6 +78,7 @@ def centered(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
     The second round removes the first mean's rounding error, which is large beside a small spread.
     """
     pieces, reduced = _pieces(x, axes)
+    reduced = [axis for axis in reduced if pieces.shape[axis] != 1]
     if reduced and pieces.unexpanded().shape == pieces.shape:
         # Both means can then read their input as it lies.
         groups = _mean_groups(pieces, reduced)

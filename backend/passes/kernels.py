@@ -6,6 +6,7 @@ import dataclasses
 import functools
 
 import torch
+from torch.nn import functional
 
 from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.products import linear
@@ -13,15 +14,16 @@ from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import slides_of, window_fields
 from xnnlower.backend.ir import FLOAT, HALF, Node
 from xnnlower.backend.passes.copies import unwound
-from xnnlower.backend.passes.operands import channel_operand, filter_of
+from xnnlower.backend.passes.operands import bias_of, channel_operand, filter_of
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.passes.weight_folding import finished, with_weights
-from xnnlower.backend.sizes import Shape, Varying, count_varying, example
-from xnnlower.backend.weights import Weights
+from xnnlower.backend.sizes import Shape, Varying, count_varying, example, example_shape, product
+from xnnlower.backend.weights import SMALL, Weights
 from xnnlower.serialization.graph import Convolution, Op
 
 # XNNPACK's depthwise kernels end here, on Arm too. Larger filters run as one tiny convolution for each channel.
 MOST_DEPTHWISE_TAPS = 25
+OUTPUT_TILE = 16
 
 
 def depthwise(source: Node, filter: Weights, shape: Shape, **window: int) -> Node:
@@ -50,14 +52,14 @@ def average_padded_image_by_convolution(node: Node, readers: Readers) -> Node | 
 @rule(Op.Add)
 def scale_and_shift_in_one_pass(node: Node, readers: Readers) -> Node | None:
     """A 1x1 depthwise convolution multiplies, adds and clamps at once."""
-    product = node.source
-    if node.rank != 4 or not readers.single(product) or example(node.shape[3]) < 8 or node.precision == HALF:
+    scaling = node.source
+    if node.rank != 4 or not readers.single(scaling) or example(node.shape[3]) < 8 or node.precision == HALF:
         return None
-    shift, scale = channel_operand(node, Op.Add), channel_operand(product, Op.Multiply)
+    shift, scale = channel_operand(node, Op.Add), channel_operand(scaling, Op.Multiply)
     if shift is None or scale is None:
         return None
-    filter = Weights(scale.reshape(1, 1, 1, -1), None, product.inputs[1].params.external_tag)
-    return with_weights(depthwise(product.source, filter, node.shape), filter, shift)
+    filter = Weights(scale.reshape(1, 1, 1, -1), None, scaling.inputs[1].params.external_tag)
+    return with_weights(depthwise(scaling.source, filter, node.shape), filter, shift)
 
 
 @rule(Op.DepthwiseConv2d)
@@ -114,6 +116,46 @@ def embed_patches_by_linear(node: Node, readers: Readers) -> Node | None:
     return result.contiguous()
 
 
+@rule(Op.GlobalAvgPooling2d)
+def average_last_axis_by_linear(node: Node, readers: Readers) -> Node | None:
+    """With nothing inside the reduced axes, the mean's kernel adds one element at a time."""
+    source = node.source
+    length = product(source.shape[-3:-1])
+    if node.type != FLOAT or source.shape[-1] != 1 or isinstance(length, Varying) or not 1 < length <= SMALL:
+        return None
+    rows = (*source.shape[:-3], length)
+    if source.op is Op.StaticReshape and source.source.shape[-1:] == (length,):
+        rows = source.source.shape
+    if not (nodes.can_reshape(source.shape, rows) and nodes.can_reshape((*rows[:-1], 1), node.shape)):
+        return None
+    shares = nodes.constant(torch.full((1, length), 1 / length))
+    return nodes.reshape(nodes.fully_connected(nodes.reshape(source, rows), shares), node.shape)
+
+
+def with_padded_outputs(layer: Node) -> Node | None:
+    """A linear with zero rows added up to whole tiles of outputs, and its result cut back."""
+    filter, outputs = filter_of(layer), example(layer.shape[-1])
+    extra = -outputs % OUTPUT_TILE
+    if not extra or filter.scales is not None or filter.shared or layer.type != FLOAT:
+        return None
+    bias = bias_of(layer)
+    wider = layer.but(shape=(*layer.shape[:-1], outputs + extra))
+    filter = filter.moved(lambda values: functional.pad(values, (0, 0, 0, extra)))
+    wider = with_weights(wider, filter, None if bias is None else functional.pad(bias, (0, extra)))
+    return nodes.narrow(wider, layer.rank - 1, 0, outputs)
+
+
+@rule(Op.FullyConnected)
+def avoid_narrow_kernel(node: Node, readers: Readers) -> Node | None:
+    """If its last tile would waste over 1% of the outputs, XNNPACK runs the whole linear on a kernel 2 to 4 wide.
+
+    Tiles are 8 wide on Arm and 16 with AVX2. Only what is slow on both is padded here, and the rest by tuning.
+    """
+    outputs, inputs = example_shape(node.inputs[1].shape)
+    is_slow = 100 * (-outputs % 8) > outputs and outputs > 2 * OUTPUT_TILE
+    return with_padded_outputs(node) if is_slow and inputs >= 16 and node.count >= 8 * outputs else None
+
+
 # Before narrowing, so that quantized and float16 layers gain too.
 EARLY_RULES = [embed_patches_by_linear, split_large_depthwise]
-LATE_RULES = [average_padded_image_by_convolution, scale_and_shift_in_one_pass]
+LATE_RULES = [average_padded_image_by_convolution, scale_and_shift_in_one_pass, average_last_axis_by_linear]

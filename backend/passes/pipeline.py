@@ -43,6 +43,8 @@ def run_passes(
         outputs = rewrite(outputs, [*SIMPLIFY, *kernels.EARLY_RULES, attend_in_blocks])
         outputs = rewrite(outputs, _NARROW)
         outputs = rewrite(outputs, [*SIMPLIFY, *kernels.LATE_RULES])
+        # Alone, since splitting a sliced linear would undo it.
+        outputs = rewrite(outputs, [kernels.avoid_narrow_kernel], sweeps=1)
     return finish(tune(outputs) if tune else outputs, inputs)
 
 

@@ -56,11 +56,15 @@ class Cache:
             content = json.loads(self._path.read_bytes())
             if content["version"] > VERSION:
                 self._writable = False
-                warnings.warn(f"The tuning cache {self._path} is from a newer xnnlower, and is left alone.", stacklevel=2)
+                warnings.warn(
+                    f"The tuning cache {self._path} is from a newer xnnlower, and is left alone.", stacklevel=2
+                )
                 return {}
             sections: dict[str, dict[str, Timings]] = content["machines"]
             entries = [timings for layers in sections.values() for timings in layers.values()]
-            if not all("direct" in timings and all(0 < ms < math.inf for ms in timings.values()) for timings in entries):
+            if not all(
+                "direct" in timings and all(0 < ms < math.inf for ms in timings.values()) for timings in entries
+            ):
                 raise ValueError("an entry has no valid timings")
         except FileNotFoundError:
             return {}

@@ -1,10 +1,11 @@
-"""Replaces each heavy convolution with the fastest of its equivalent lowerings."""
+"""Replaces each heavy convolution and linear with the fastest of its equivalent lowerings."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 
@@ -13,9 +14,10 @@ from rich.progress import track
 
 from xnnlower.backend.ir import FLOAT, Node, Virtual, in_order
 from xnnlower.backend.options import Tuning
+from xnnlower.backend.passes.kernels import OUTPUT_TILE, with_padded_outputs
 from xnnlower.backend.passes.operands import filter_of
 from xnnlower.backend.passes.pipeline import tidy
-from xnnlower.backend.sizes import count_varying, example_shape
+from xnnlower.backend.sizes import count_varying, example, example_shape
 from xnnlower.backend.tuning import unrolling, winograd
 from xnnlower.backend.tuning.cache import Cache, Timings
 from xnnlower.backend.tuning.measuring import measure
@@ -24,24 +26,36 @@ from xnnlower.serialization.graph import Op
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
+    op: Op
     build: Callable[[Node], Node | None]
-    growth_per_axis: float = 1  # Of the filter, for each axis along which it has more than one tap.
+    growth_per_axis: float = 1  # Of a convolution's filter, for each axis along which it has more than one tap.
 
     def extra_bytes(self, layer: Node) -> float:
-        axes = (layer.params.kernel_height > 1) + (layer.params.kernel_width > 1)
+        axes = sum(size != 1 for size in layer.inputs[1].shape[1:-1])
         return 4 * layer.inputs[1].count * (self.growth_per_axis**axes - 1)
 
 
-# The cache knows candidates by these names.
+def _with_padded_products(build: Callable[[Node], Node | None], layer: Node) -> Node | None:
+    if layer.params.group_output_channels % OUTPUT_TILE == 0 or (result := build(layer)) is None:
+        return None
+    new: dict[Node, Node] = {}
+    for node in in_order([result], set(layer.inputs)):
+        current = node.but(inputs=tuple(new.get(source, source) for source in node.inputs))
+        new[node] = (node.op is Op.FullyConnected and with_padded_outputs(current)) or current
+    return new[result]
+
+
+# The cache knows candidates by these names. The layer as it is goes by "direct".
 CANDIDATES = {
-    "direct": Candidate(lambda layer: layer),
-    "one product": Candidate(unrolling.as_one_product),
-    "product per row": Candidate(unrolling.as_product_per_row),
-    "product per tap": Candidate(unrolling.as_product_per_tap),
-    "winograd 2": Candidate(functools.partial(winograd.winograd, winograd.TWO), 4 / 3),
-    "winograd 4": Candidate(functools.partial(winograd.winograd, winograd.FOUR), 2),
+    "padded outputs": Candidate(Op.FullyConnected, with_padded_outputs),
+    "one product": Candidate(Op.Conv2d, unrolling.as_one_product),
+    "one padded product": Candidate(Op.Conv2d, functools.partial(_with_padded_products, unrolling.as_one_product)),
+    "product per row": Candidate(Op.Conv2d, unrolling.as_product_per_row),
+    "product per tap": Candidate(Op.Conv2d, unrolling.as_product_per_tap),
+    "winograd 2": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.TWO), 4 / 3),
+    "winograd 4": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.FOUR), 2),
 }
-_FEWEST_FLOPS = 2_000_000
+_FEWEST_FLOPS = 500_000
 # A candidate must take at most this share of the time of the one that it replaces.
 _CLEARLY_AHEAD = 0.93
 # Transformed filters may add this much to a delegate's weights.
@@ -60,7 +74,9 @@ def tune(outputs: Sequence[Node], tuning: Tuning) -> list[Node]:
     cache = Cache(tuning.cache, tuning.threads)
     unknown = [kind for kind in kinds if cache.get(kind) is None]
     console = Console(stderr=True)
-    for kind in track(unknown, "Tuning", console=console, transient=True) if unknown and sys.stderr.isatty() else unknown:
+    for kind in (
+        track(unknown, "Tuning", console=console, transient=True) if unknown and sys.stderr.isatty() else unknown
+    ):
         cache.put(kind, _timings(kinds[kind][0], tuning.threads))
     budget = _MOST_GROWTH * sum(node.params.values.nbytes for node in order if node.op is Virtual.CONSTANT)
     choices = _choose({layer: cache.get(kind) or {} for kind, layers in kinds.items() for layer in layers}, budget)
@@ -74,29 +90,36 @@ def tune(outputs: Sequence[Node], tuning: Tuning) -> list[Node]:
 
 
 def _is_tunable(node: Node) -> bool:
-    if node.op is not Op.Conv2d or node.params.groups > 1 or count_varying(node.source.shape[1:]):
+    if node.op is Op.Conv2d:
+        has_candidates = node.params.groups == 1 and not count_varying(node.source.shape[1:])
+    else:
+        has_candidates = node.op is Op.FullyConnected and example(node.shape[-1]) % OUTPUT_TILE != 0
+    if not (has_candidates and node.type == node.source.type == FLOAT and filter_of(node).values.element_size() == 4):
         return False
-    is_float = node.type == node.source.type == FLOAT and filter_of(node).values.element_size() == 4
-    return is_float and 2 * node.count * node.params.taps * node.params.group_input_channels >= _FEWEST_FLOPS
+    return 2 * node.count * math.prod(example_shape(node.inputs[1].shape[1:])) >= _FEWEST_FLOPS
 
 
 def _kind(layer: Node) -> str:
-    window = " ".join(map(str, dataclasses.astuple(layer.params)))
-    return f"Conv2d {list(example_shape(layer.source.shape))} {window}{' clamped' * bool(layer.bounds)}"
+    shapes = [list(example_shape(operand.shape)) for operand in layer.inputs[:2]]
+    window = dataclasses.astuple(layer.params) if layer.params else ()
+    return (
+        f"{layer.op.name} {shapes} {list(window)}{' clamped' * bool(layer.bounds)}{' shared' * filter_of(layer).shared}"
+    )
 
 
 def _timings(layer: Node, threads: int) -> Timings:
     source = Node(Virtual.INPUT, (), example_shape(layer.source.shape), 0)
     alone = layer.reading(source, shape=example_shape(layer.shape))
-    built = {name: candidate.build(alone) for name, candidate in CANDIDATES.items()}
-    return measure({name: node for name, node in built.items() if node is not None}, source, threads)
+    built = {name: candidate.build(alone) for name, candidate in CANDIDATES.items() if candidate.op is layer.op}
+    return measure({"direct": alone} | {name: node for name, node in built.items() if node}, source, threads)
 
 
 def _choose(timings: dict[Node, Timings], budget: float) -> dict[Node, str]:
     """The best candidate that keeps each filter's size, then larger ones by the time that they save per byte."""
     choices, upgrades = {}, []
     for layer, measured in timings.items():
-        extra = {name: CANDIDATES[name].extra_bytes(layer) for name in sorted(measured) if name in CANDIDATES}
+        known = [name for name, candidate in CANDIDATES.items() if name in measured and candidate.op is layer.op]
+        extra = {"direct": 0.0} | {name: CANDIDATES[name].extra_bytes(layer) for name in known}
         cost = {name: measured[name] + size / _BYTES_PER_MILLISECOND for name, size in extra.items()}
         best = min((name for name in extra if not extra[name]), key=cost.__getitem__)
         best = choices[layer] = best if cost[best] <= _CLEARLY_AHEAD * cost["direct"] else "direct"

@@ -98,4 +98,6 @@ def _shifted_rows(rows: Node, slide: Slide, count: int) -> list[Node]:
     batch, size, columns, length = rows.shape
     phases = nodes.reshape(rows, (batch, size // slide.stride, slide.stride * columns, length))
     offsets = (divmod(tap * slide.dilation, slide.stride) for tap in range(slide.kernel))
-    return [nodes.narrow(nodes.narrow(phases, 1, shift, count), 2, phase * columns, columns) for shift, phase in offsets]
+    return [
+        nodes.narrow(nodes.narrow(phases, 1, shift, count), 2, phase * columns, columns) for shift, phase in offsets
+    ]

@@ -79,14 +79,24 @@ FOUR = Transform(
         [0, 2, -1, -2, 1, 0],
         [0, 4, 0, -5, 0, 1],
     ],
-    [[1 / 4, 0, 0], [-1 / 6] * 3, [-1 / 6, 1 / 6, -1 / 6], [1 / 24, 1 / 12, 1 / 6], [1 / 24, -1 / 12, 1 / 6], [0, 0, 1]],
+    [
+        [1 / 4, 0, 0],
+        [-1 / 6] * 3,
+        [-1 / 6, 1 / 6, -1 / 6],
+        [1 / 24, 1 / 12, 1 / 6],
+        [1 / 24, -1 / 12, 1 / 6],
+        [0, 0, 1],
+    ],
     _four_outputs,
 )
 
 
 def winograd(transform: Transform, layer: Node) -> Node | None:
     params, slides, weights = layer.params, slides_of(layer.params), filter_of(layer)
-    if any(slide.kernel not in (1, 3) or slide.stride > 1 or slide.dilation > 1 for slide in slides) or params.taps == 1:
+    if (
+        any(slide.kernel not in (1, 3) or slide.stride > 1 or slide.dilation > 1 for slide in slides)
+        or params.taps == 1
+    ):
         return None
     if min(params.group_input_channels, params.group_output_channels) < _FEWEST_CHANNELS or weights.shared:
         return None
@@ -127,5 +137,7 @@ def _transformed(source: Node, axis: int, row: list[float], tile: int, padding: 
     filter = torch.tensor(taps, dtype=torch.float32).reshape(replaced((1, 1, 1, 1), axis, len(taps)))  # type: ignore[arg-type]
     filter = filter.expand(-1, -1, -1, example(source.shape[3]))
     fields = window_fields(slide, Slide()) if axis == 1 else window_fields(Slide(), slide)
-    result = depthwise(source, Weights(filter), replaced(source.shape, axis, slide.positions(source.shape[axis])), **fields)
+    result = depthwise(
+        source, Weights(filter), replaced(source.shape, axis, slide.positions(source.shape[axis])), **fields
+    )
     return nodes.narrow(result, axis, 0, count)

@@ -114,7 +114,9 @@ def shrunk(seed, count, failing):
     smallest = []
 
     @hypothesis.seed(seed)
-    @hypothesis.settings(max_examples=4 * count, phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink], **_SETTINGS)
+    @hypothesis.settings(
+        max_examples=4 * count, phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink], **_SETTINGS
+    )
     @hypothesis.given(descriptions)
     def fails(description):
         if description == failing or (smallest and verdict([description])[0] == "fault"):

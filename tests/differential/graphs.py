@@ -145,7 +145,9 @@ class Graph:
         for function, operands, quantize, exact in self.steps:
             result = function(*(values[i] for i in operands))
             if self.noise and not exact and result.numel():
-                rounding = torch.finfo(min((x.dtype for x in (result, *map(values.__getitem__, operands))), key=lambda t: t.itemsize)).eps
+                rounding = torch.finfo(
+                    min((x.dtype for x in (result, *map(values.__getitem__, operands))), key=lambda t: t.itemsize)
+                ).eps
                 result = self.disturb(result, 2 * rounding * peak(result))
             values.append(quantize(result) if quantize else result)
         return [values[-1], *(values[max(len(values) - 1 - back, 0)] for back in self.description.outputs)]
@@ -170,11 +172,18 @@ class Graph:
         return [x if x.is_floating_point() else x.float() for x in inputs]
 
     def _static_quantization(self, draw, example):
-        if not self.description.quantized or example.dtype != torch.float32 or not example.numel() or draw.random() < 0.2:
+        if (
+            not self.description.quantized
+            or example.dtype != torch.float32
+            or not example.numel()
+            or draw.random() < 0.2
+        ):
             return None
         low, high = min(example.min().item(), 0), max(example.max().item(), 0.01)
         dtype, lowest = draw.choice([(torch.int8, -128)] * 5 + [(torch.uint8, 0)])
-        scale = 2.0 ** round(torch.tensor((high - low) / 200).log2().item()) if draw.random() < 0.5 else (high - low) / 255
+        scale = (
+            2.0 ** round(torch.tensor((high - low) / 200).log2().item()) if draw.random() < 0.5 else (high - low) / 255
+        )
         parameters = scale, min(lowest - round(low / scale), lowest + 255), lowest, lowest + 255, dtype
 
         def quantize(x):

@@ -147,7 +147,9 @@ def slicing(draw, x):
     axis = draw.axis(x)
     size = x.shape[axis]
     start, shift = draw.randrange(size), draw.randint(-3, 3)
-    cut = slice(draw.choice([None, start, start - size]), draw.choice([None, None, start + 2, -1]), draw.choice([1, 1, 2, 3]))
+    cut = slice(
+        draw.choice([None, start, start - size]), draw.choice([None, None, start + 2, -1]), draw.choice([1, 1, 2, 3])
+    )
     index = (slice(None),) * axis + (cut,)
     indices = torch.tensor([draw.randrange(size) for _ in range(draw.randint(1, 5))])
 
@@ -214,7 +216,9 @@ def reduction(draw, x):
 @operation()
 def along_an_axis(draw, x):
     axis = draw.axis(x)
-    function = draw.choice([F.softmax, F.log_softmax, F.glu, lambda x, d: F.normalize(x, dim=d), lambda x, d: x.max(d)[0]])
+    function = draw.choice(
+        [F.softmax, F.log_softmax, F.glu, lambda x, d: F.normalize(x, dim=d), lambda x, d: x.max(d)[0]]
+    )
     return lambda x, y: function(x, axis)
 
 
@@ -223,7 +227,9 @@ def norm(draw, x):
     shape = x.shape[-draw.randint(1, 2) :]
     weight, bias = draw.constant(shape, x.dtype), draw.constant(shape, x.dtype)
     if x.dim() < 3 or draw.random() < 0.4:
-        return draw.choice([lambda x, y: F.layer_norm(x, shape, weight, bias), lambda x, y: F.rms_norm(x, shape, weight)])
+        return draw.choice(
+            [lambda x, y: F.layer_norm(x, shape, weight, bias), lambda x, y: F.rms_norm(x, shape, weight)]
+        )
     scale, shift, center = (draw.constant(x.shape[1:2], x.dtype) for _ in range(3))
     groups, spread = draw.choice([n for n in (1, 2, 3) if x.shape[1] % n == 0]), scale.abs() + 0.5
     return draw.choice([
@@ -254,7 +260,9 @@ def pooling(draw, x):
 def convolution(draw, x):
     count, channels, transposed = x.dim() - 2, x.shape[1], draw.random() < 0.2
     groups = draw.choice([1, 1, channels, math.gcd(channels, 2)])
-    kernel = [draw.choice([1, 1, 2, 3, 3, 7])] * count if draw.random() < 0.6 else [draw.randint(1, 3) for _ in range(count)]
+    kernel = (
+        [draw.choice([1, 1, 2, 3, 3, 7])] * count if draw.random() < 0.6 else [draw.randint(1, 3) for _ in range(count)]
+    )
     outputs = groups * draw.choice([1, 1, 2, 4])
     shape = (channels, outputs // groups) if transposed else (outputs, channels // groups)
     weight = draw.weight((*shape, *kernel), x.dtype, axis=None if transposed else 0)

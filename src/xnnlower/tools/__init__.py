@@ -1,1 +1,35 @@
-"""The function behind each command."""
+"""The function behind each command. docs/cli.md describes them.
+
+Names are imported on first use, so that `inspect`, `profile` and `run` start without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from xnnlower.tools.errors import CheckFailed, ToolError
+
+if TYPE_CHECKING:
+    from xnnlower.tools.benchmarking import bench
+    from xnnlower.tools.explaining import explain
+    from xnnlower.tools.inspecting import inspect
+    from xnnlower.tools.lowering import lower
+    from xnnlower.tools.profiling import profile
+    from xnnlower.tools.running import run
+    from xnnlower.tools.verifying import verify
+
+__all__ = ["CheckFailed", "ToolError", "bench", "explain", "inspect", "lower", "profile", "run", "verify"]
+_HOMES = {
+    "bench": "benchmarking",
+    "explain": "explaining",
+    "inspect": "inspecting",
+    "lower": "lowering",
+    "profile": "profiling",
+    "run": "running",
+    "verify": "verifying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'xnnlower.tools' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"xnnlower.tools.{_HOMES[name]}"), name)

@@ -52,6 +52,11 @@ def set_threads(count: int) -> None:
         portable_lib._unsafe_reset_threadpool(count)
 
 
+def kernel_names() -> set[str]:
+    """The operators that can run outside a delegate, such as "aten::add.out"."""
+    return set(Runtime.get().operator_registry.operator_names)
+
+
 def _enable_weight_cache() -> None:
     library = next(path for folder in executorch.__path__ for path in Path(folder, "lib").glob("libexecutorch.*"))
     set_option = ctypes.CDLL(str(library))[_SET_OPTION]
