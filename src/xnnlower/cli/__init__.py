@@ -1,0 +1,1 @@
+"""The `xnnlower` command: arguments in, and the reports of `xnnlower.tools` out."""

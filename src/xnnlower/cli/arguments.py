@@ -1,0 +1,119 @@
+"""The commands and their options. An option has the name of the tool function's parameter that it sets."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+from typing import NoReturn
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"xnnlower: error: {message} (see `{self.prog} --help`)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="xnnlower", description="Lower PyTorch models to XNNPACK for ExecuTorch, and look into them.")
+    parser.add_argument("--version", action="version", version=f"xnnlower {importlib.metadata.version('xnnlower')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # An option that is not given is left out, so that the tool function's default applies.
+        subparser = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
+        output = subparser.add_argument_group("output")
+        output.add_argument("--json", action="store_true", help="print the report as JSON")
+        output.add_argument("--debug", action="store_true", help="show tracebacks, and what torch and the model print")
+        return subparser
+
+    lower = command("lower", "Write a .pte file, after checking it against eager PyTorch.")
+    _add_model(lower)
+    lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
+    _add_tuning(lower)
+    _add_tolerance(lower)
+    lower.add_argument("--no-check", dest="check", action="store_false", help="write the file without running it")
+
+    explain = command("explain", "Say what is delegated, what is not and why, and whether the file will load.")
+    _add_model(explain)
+    explain.add_argument("--strict", action="store_true", help="exit with status 1 if any operator stays outside")
+
+    verify = command("verify", "Compare with eager PyTorch on ExecuTorch's runtime, set up as on a phone.")
+    _add_model(verify)
+    verify.add_argument("pte", nargs="?", metavar="PTE", help="the file to check (default: a fresh lowering)")
+    _add_tolerance(verify)
+
+    bench = command("bench", "Time our file, the stock partitioner's and eager PyTorch, in turns.")
+    _add_model(bench)
+    _add_tuning(bench)
+    bench.add_argument("--runs", type=_count, metavar="N", help="timed runs of each (default: 20)")
+
+    profile = command("profile", "Show the time per operator and per module.")
+    _add_pte(profile)
+    profile.add_argument("--inputs", nargs="+", metavar="FILE", help=".npy or .npz files (default: random inputs)")
+    profile.add_argument("--runs", type=_count, metavar="N", help="timed runs (default: 10)")
+    profile.add_argument("--html", metavar="FILE", help="write a page with charts and a sortable table")
+    profile.add_argument("--trace", metavar="FILE", help="write a trace for Perfetto")
+    _add_all(profile)
+
+    inspect = command("inspect", "List a .pte file's delegates, nodes, shapes and weights.")
+    inspect.add_argument("pte", metavar="PTE", help="a file from this or the stock partitioner")
+    _add_all(inspect)
+
+    run = command("run", "Run a .pte file and save its outputs.")
+    _add_pte(run)
+    run.add_argument("inputs", nargs="*", metavar="INPUTS", help="one .npy file for each input, or one .npz")
+    run.add_argument(
+        "-o", "--output", default="outputs.npz", metavar="FILE", help=".npz or .npy (default: outputs.npz)"
+    )
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a .pt2 file from torch.export.save, or module:function or file.py:function, which returns an exported "
+        "program or (module, inputs). Loading any of them can run code",
+    )
+    parser.add_argument("--inputs", nargs="+", metavar="FILE", help=".npy or .npz files (default: the example inputs)")
+    parser.add_argument(
+        "--quantize",
+        choices=("static", "dynamic", "int4"),
+        help="int8 weights with static or dynamic int8 activations, or int4 weights in linear layers",
+    )
+    parser.add_argument("--calibration", nargs="+", metavar="FILE", help=".npy or .npz files for --quantize static")
+
+
+def _add_pte(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("pte", metavar="PTE", help="a file from this or the stock partitioner")
+    parser.add_argument("--method", metavar="NAME", help="the method to run (default: forward)")
+    parser.add_argument("--data", action="append", metavar="PTD", help="a file of weights that were saved apart")
+    parser.add_argument("--threads", type=_count, metavar="N", help="threads to run on (default: 1)")
+
+
+def _add_tuning(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tune", action="store_true", help="choose among kernels by timing them on this machine")
+    parser.add_argument("--threads", type=_count, metavar="N", help="threads that the model will run on (default: 1)")
+
+
+def _add_tolerance(parser: argparse.ArgumentParser) -> None:
+    text = "the error to allow, relative to an output's largest value (default: by precision, 1e-4 for float32)"
+    parser.add_argument("--tolerance", type=_tolerance, metavar="X", help=text)
+
+
+def _add_all(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="print every row of each table")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")

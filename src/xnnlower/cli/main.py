@@ -1,0 +1,62 @@
+"""Runs one command and chooses the exit status."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+
+from xnnlower import tools
+from xnnlower.cli.arguments import build_parser
+from xnnlower.cli.rendering import render
+from xnnlower.cli.terminal import consoles, showing_progress, text
+from xnnlower.tools.errors import CheckFailed, ToolError, one_line
+from xnnlower.tools.report import Report
+
+_CHECK_FAILED = 1
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(build_parser().parse_args(argv))
+    debug = options.pop("debug", False)
+    with consoles(keep_noise=debug) as (results, messages):
+        try:
+            return _run(options, results, messages)
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+        except Exception as error:
+            if debug:
+                traceback.print_exc()
+            cause = error if isinstance(error, ToolError) else f"{one_line(error)} (--debug shows where)"
+            messages.print(text("xnnlower: error: ", "bold red") + text(cause, "not bold default"))
+            return _CHECK_FAILED if isinstance(error, CheckFailed) else _BAD_INPUT
+
+
+def _run(options: dict[str, Any], results: Console, messages: Console) -> int:
+    command = options.pop("command")
+    as_json, strict, every_row = (options.pop(name, False) for name in ("json", "strict", "all"))
+
+    def show(report: Report) -> None:
+        for note in report.notes:
+            messages.print(text(f"note: {note}", "yellow"))
+        if as_json:
+            results.out(report.to_json())
+        else:
+            for part in render(report, every_row):
+                results.print(part)
+
+    try:
+        with showing_progress(messages) as progress:
+            if command != "inspect":
+                options["progress"] = progress
+            report = getattr(tools, command)(**options)
+    except CheckFailed as error:
+        show(error.report)
+        raise
+    show(report)
+    failed = (command == "verify" and not report.passed) or (strict and not report.fully_delegated)
+    return _CHECK_FAILED if failed else 0

@@ -1,0 +1,235 @@
+"""Each report as lines and tables for a person to read."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import RenderableType
+from rich.filesize import decimal as file_size
+from rich.table import Table
+
+from xnnlower.cli.terminal import text
+
+if TYPE_CHECKING:  # Importing the reports would import torch.
+    from xnnlower.tools.benchmarking import Benchmark
+    from xnnlower.tools.explaining import Explanation, RefusalGroup
+    from xnnlower.tools.inspecting import Argument, Inspection, MethodContents
+    from xnnlower.tools.lowering import Lowering
+    from xnnlower.tools.profiling import Profile
+    from xnnlower.tools.report import Report
+    from xnnlower.tools.running import Run
+    from xnnlower.tools.verifying import Verification
+
+Parts = Iterator[RenderableType]
+
+_ROWS = 12
+_NUMERIC_COLUMNS = {"#", "ms", "Share", "GFLOP/s", "Count", "Size", "Delegates", "Outside", "Error", "Time"}
+
+
+def render(report: Report, every_row: bool) -> Parts:
+    limit = None if every_row else _ROWS
+    renderers: dict[str, Callable[[Any], Parts]] = {
+        "Lowering": _lowering,
+        "Explanation": _explanation,
+        "Verification": _verification,
+        "Benchmark": _benchmark,
+        "Profile": lambda profile: _profile(profile, limit),
+        "Inspection": lambda inspection: _inspection(inspection, limit),
+        "Run": _run,
+    }
+    return renderers[type(report).__name__](report)
+
+
+def _lowering(report: Lowering) -> Parts:
+    precision = {None: "", "int4": ", int4"}.get(report.quantize, f", {report.quantize} int8")
+    yield text(f"Wrote {report.path} ({file_size(report.bytes)}{precision})", "bold")
+    yield text(_coverage(report.explanation))
+    if outside := report.explanation.operators - report.explanation.delegated_operators:
+        yield text(f"Outside the delegates: {_counted(outside, 'operator')}. `xnnlower explain` says why.")
+    yield from _missing_kernels(report.explanation)
+    if report.verification is None:
+        yield text("Not checked against eager.", "yellow")
+    else:
+        yield from _verdict(report.verification)
+
+
+def _coverage(report: Explanation) -> str:
+    operators = f"{report.delegated_operators} of {_counted(report.operators, 'operator')}"
+    shares = _share(report.delegated_operators, report.operators), _share(report.delegated_flops, report.flops)
+    return f"{_counted(report.delegates, 'delegate')} with {operators} ({shares[0]}) and {shares[1]} of the FLOPs."
+
+
+def _explanation(report: Explanation) -> Parts:
+    yield text(_coverage(report), "bold")
+    if report.fully_delegated:
+        yield text("Everything is delegated.", "green")
+    for group in report.refusals:
+        yield ""
+        yield from _refusal_group(group)
+    if report.missing_kernels:
+        yield ""
+        yield from _missing_kernels(report)
+
+
+def _refusal_group(group: RefusalGroup) -> Parts:
+    yield text(f"{group.op} ({_counted(len(group.nodes), 'node')}): {group.reason}", "bold")
+    places = collections.defaultdict(list)
+    for node in group.nodes:
+        places[node.source or f"node {node.node}", node.code].append(node.module)
+    for (source, code), modules in places.items():
+        others = f" and {len(set(modules)) - 1} more" if len(set(modules)) > 1 else ""
+        yield text(f"  {source}" + (f" in {modules[0]}{others}" if modules[0] else ""), "cyan")
+        if code:
+            yield text(f"    {code}")
+    if group.advice:
+        yield text(f"  What to change: {group.advice}")
+    if group.has_kernel:
+        yield text("  It runs outside the delegate, on ExecuTorch's own kernel.", "dim")
+    else:
+        yield text("  It has no kernel in the runtime, so the file will not load.", "bold red")
+
+
+def _missing_kernels(report: Explanation) -> Parts:
+    if report.missing_kernels:
+        kernels = ", ".join(report.missing_kernels)
+        yield text(f"Loading will fail with error 0x14, unless the app brings its own {kernels}.", "bold red")
+
+
+def _verification(report: Verification) -> Parts:
+    rows = [(_shapes(check.input_shapes), _error(check.error), check.problem or "ok") for check in report.checks]
+    yield from _table("", ("Inputs", "Error", "Result"), rows)
+    yield from _verdict(report)
+    if node := report.divergence:
+        module = f" in {node.module}" if node.module else ""
+        yield text(f"The first node that diverges is {node.node} ({node.op}){module}", "bold")
+        if node.source:
+            yield text(f"  {node.source}", "cyan")
+            yield text(f"    {node.code}")
+
+
+def _verdict(report: Verification) -> Parts:
+    if report.passed:
+        sizes = f" at {len(report.checks)} sizes" if len(report.checks) > 1 else ""
+        worst = _error(max(check.error for check in report.checks))
+        yield text(f"Matches eager{sizes}: the error is {worst}, and {report.tolerance:.2g} is allowed.", "green")
+    else:
+        yield text("Does not match eager.", "bold red")
+    if report.quantization_error is not None:
+        change = _error(report.quantization_error)
+        yield text(f"Quantization itself changes the outputs by {change}, relative to their largest value.")
+
+
+def _benchmark(report: Benchmark) -> Parts:
+    ours = report.contestants[0].milliseconds
+    rows = [
+        (
+            entry.name,
+            "failed" if entry.milliseconds is None else f"{entry.milliseconds:.3f}",
+            f"{entry.milliseconds / ours:.2f}x" if ours and entry.milliseconds else "",
+            "" if entry.bytes is None else file_size(entry.bytes),
+            "" if entry.delegates is None else entry.delegates,
+            "" if entry.operators_outside is None else entry.operators_outside,
+            "" if entry.error is None else _error(entry.error),
+        )
+        for entry in report.contestants
+    ]
+    yield text(f"Median times on {_counted(report.threads, 'thread')}", "bold")
+    yield from _table("", ("", "ms", "Time", "Size", "Delegates", "Outside", "Error"), rows)
+    for entry in report.contestants:
+        if entry.failure:
+            yield text(f"{entry.name}: {entry.failure}", "red")
+
+
+def _profile(report: Profile, limit: int | None) -> Parts:
+    def time(milliseconds: float) -> tuple[str, str]:
+        return f"{milliseconds:.3f}", f"{report.share(milliseconds):.1%}"
+
+    operators, threads = _counted(len(report.operators), "operator"), _counted(report.threads, "thread")
+    yield text(f"{report.path}: {report.milliseconds:.3f} ms in {operators}, on {threads}", "bold")
+    for heading, totals in (("Kind", report.kinds), ("Module", report.modules)):
+        sums = [(total.name, *time(total.milliseconds), total.operators) for total in totals]
+        yield from _table(f"By {heading.lower()}", (heading, "ms", "Share", "Count"), sums, limit)
+    rows = [
+        (row.name, *time(row.milliseconds), f"{row.gflops_per_second:.1f}", _shapes(row.output_shapes), row.module)
+        for row in sorted(report.operators, key=lambda row: -row.milliseconds)
+    ]
+    yield from _table("Slowest operators", ("Operator", "ms", "Share", "GFLOP/s", "Output", "Module"), rows, limit)
+
+
+def _inspection(report: Inspection, limit: int | None) -> Parts:
+    weight_bytes = file_size(sum(weight.bytes for weight in report.weights))
+    yield text(f"{report.path}: {file_size(report.bytes)}, with {weight_bytes} of weights", "bold")
+    for method in report.methods:
+        yield from _method(method, limit)
+    rows = [(file_size(w.bytes), w.datatype, _shapes([w.shape]), w.used_by, w.module) for w in report.weights]
+    yield from _table("Weights by size", ("Size", "Type", "Shape", "Used by", "Module"), rows, limit)
+
+
+def _method(method: MethodContents, limit: int | None) -> Parts:
+    inputs, outputs = (", ".join(map(_argument, arguments)) for arguments in (method.inputs, method.outputs))
+    yield ""
+    yield text(f"{method.name}({inputs}) -> {outputs}", "bold")
+    outside = ", ".join(f"{count} {name}" for name, count in method.operators_outside.items()) or "nothing"
+    yield text(f"{_counted(len(method.delegates), 'delegate')}. Outside: {outside}")
+    for number, delegate in enumerate(method.delegates[:limit]):
+        kinds = collections.Counter(node.kind for node in delegate.nodes).most_common()
+        yield ""
+        yield text(f"Delegate {number} ({delegate.backend}): ", "bold") + text(
+            ", ".join(f"{count} {kind}" for kind, count in kinds), "not bold"
+        )
+        rows = [
+            (position, node.kind, node.datatype, _shapes(node.input_shapes), _shapes(node.output_shapes), node.module)
+            for position, node in enumerate(delegate.nodes)
+        ]
+        yield from _table("", ("#", "Node", "Type", "Inputs", "Output", "Module"), rows, limit)
+    if limit and len(method.delegates) > limit:
+        yield text(f"and {_counted(len(method.delegates) - limit, 'more delegate')} (--all shows them)", "dim")
+
+
+def _argument(argument: Argument) -> str:
+    shape = "" if argument.shape is None else f"{' up to ' if argument.dynamic else ''}{list(argument.shape)}"
+    return f"{argument.name}{': ' if argument.name else ''}{argument.dtype}{shape}"
+
+
+def _run(report: Run) -> Parts:
+    yield text(f"Saved {_counted(len(report.outputs), 'output')} to {report.saved_to}", "bold")
+    for output in report.outputs:
+        yield text(f"  {output.name}: {output.dtype}{list(output.shape)}")
+
+
+def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]], limit: int | None = None) -> Parts:
+    if not rows:
+        return
+    if title:
+        yield ""
+        yield text(title, "bold")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for column in columns:
+        is_numeric = column in _NUMERIC_COLUMNS
+        table.add_column(column, justify="right" if is_numeric else "left", no_wrap=is_numeric, overflow="fold")
+    for row in rows[:limit]:
+        table.add_row(*map(text, row))
+    yield table
+    if limit and len(rows) > limit:
+        yield text(f"and {len(rows) - limit} more (--all shows them)", "dim")
+
+
+def _shapes(shapes: Iterable[Sequence[int]]) -> str:
+    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
+
+
+def _error(error: float) -> str:
+    return f"{error:.2g}" if math.isfinite(error) else "-"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _share(part: int, whole: int) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{1000 * part // whole / 10:g}%" if whole else "100%"

@@ -1,0 +1,100 @@
+"""`xnnlower bench`: our file beside the stock partitioner's and eager PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
+
+from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.serialization.pte import read_pte
+from xnnlower.tools.arrays import Inputs
+from xnnlower.tools.building import prepare, to_bytes, to_edge
+from xnnlower.tools.comparing import compare
+from xnnlower.tools.errors import ToolError, failing_as
+from xnnlower.tools.models import ModelSource
+from xnnlower.tools.programs import as_tensors, flat_module, run_eagerly
+from xnnlower.tools.report import Progress, Report, no_progress
+from xnnlower.tools.stock_process import StockProcess
+from xnnlower.tools.timing import medians_in_turns, seconds_taken
+
+
+@dataclasses.dataclass(frozen=True)
+class Contestant:
+    name: str  # "xnnlower", "stock" or "eager".
+    milliseconds: float | None = None  # The median. None if it failed.
+    bytes: int | None = None
+    delegates: int | None = None
+    operators_outside: int | None = None
+    error: float | None = None  # Against eager, as `verify` measures it.
+    failure: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark(Report):
+    threads: int
+    contestants: list[Contestant]
+
+
+def bench(
+    model: ModelSource,
+    inputs: Inputs = None,
+    *,
+    quantize: str | None = None,
+    calibration: Any = None,
+    tune: bool = False,
+    threads: int = 1,
+    runs: int = 20,
+    progress: Progress = no_progress,
+) -> Benchmark:
+    """Time the three in turns. Both files run on ExecuTorch's runtime, and one that fails is reported as failed."""
+    partitioners = {"xnnlower": XnnpackPartitioner(tune=tune, threads=threads), "stock": StockPartitioner()}
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(StockProcess(threads)) for name in partitioners}
+        prepared = prepare(model, inputs, quantize, calibration, progress)
+        original, arguments = prepared.model.program, prepared.model.arguments
+        with failing_as("the model fails on its inputs in eager PyTorch"):
+            expected = run_eagerly(prepared.program, arguments)
+
+        contestants = []
+        timers: dict[str, Callable[[], float]] = {}
+        for name, partitioner in partitioners.items():
+            progress(f"Lowering with the {name} partitioner")
+            try:
+                pte = to_bytes(to_edge(prepared.program, partitioner))
+                error, _ = compare(processes[name].run(pte, arguments), expected, math.inf)
+            except ToolError as failure:
+                contestants.append(Contestant(name, failure=str(failure)))
+                continue
+            method = read_pte(pte).methods["forward"]
+            contestants.append(
+                Contestant(name, None, len(pte), len(method.delegate_calls), len(method.operators), error)
+            )
+            timers[name] = processes[name].time_again
+
+        contestants.append(Contestant("eager"))
+        eager = functools.partial(flat_module(original), *as_tensors(original, arguments))
+        timers["eager"] = functools.partial(seconds_taken, eager)
+        progress(f"Timing {runs} runs of each")
+        with torch.no_grad(), _torch_threads(threads):
+            times = medians_in_turns(timers, rounds=runs)
+    if quantize:
+        prepared.notes.append("Eager is timed before quantization. Errors are against the quantized model in eager.")
+    timed = [dataclasses.replace(entry, milliseconds=times.get(entry.name)) for entry in contestants]
+    return Benchmark(threads, timed, notes=prepared.notes)
+
+
+@contextlib.contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

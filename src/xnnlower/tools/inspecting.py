@@ -1,0 +1,137 @@
+"""`xnnlower inspect`: what a .pte holds, whichever partitioner wrote it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Iterator
+
+from xnnlower.serialization.blob import read_blob
+from xnnlower.serialization.errors import FormatError
+from xnnlower.serialization.graph import Graph, Named, Node, Shape, Source
+from xnnlower.serialization.program import XNNPACK_BACKEND, Delegate, Dynamism, ProgramValue, Tensor
+from xnnlower.serialization.pte import read_pte
+from xnnlower.tools.files import FilePath
+from xnnlower.tools.pte_files import INPUT_NAMES_METHOD, Signature, reading_files
+from xnnlower.tools.report import Report
+
+_UNKNOWN = Source("", "", "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    name: str
+    dtype: str  # For a number, string or None that was fixed at export: its value.
+    shape: Shape | None
+    dynamic: bool  # If so, the shape holds upper bounds.
+
+
+@dataclasses.dataclass(frozen=True)
+class DelegateNode:
+    kind: str
+    datatype: str
+    input_shapes: list[Shape]  # As XNNPACK has them: images are NHWC.
+    output_shapes: list[Shape]
+    module: str
+    line: str
+
+
+@dataclasses.dataclass(frozen=True)
+class DelegateContents:
+    backend: str
+    nodes: list[DelegateNode]  # Empty for other backends than XNNPACK.
+
+
+@dataclasses.dataclass(frozen=True)
+class MethodContents:
+    name: str
+    inputs: list[Argument]
+    outputs: list[Argument]
+    delegates: list[DelegateContents]
+    operators_outside: dict[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    bytes: int
+    datatype: str
+    shape: Shape
+    used_by: str  # The kind of its first reader, or "program" for a constant that the delegates do not own.
+    module: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspection(Report):
+    path: str
+    bytes: int
+    methods: list[MethodContents]
+    weights: list[Weight]  # Largest first. One that several nodes share is listed once.
+
+
+def inspect(pte: FilePath) -> Inspection:
+    """List a file's methods, the nodes of their delegates, and its weights."""
+    methods = []
+    weights: dict[object, Weight] = {}
+    with reading_files():
+        program = read_pte(pte)
+        for name in program.methods:
+            if name != INPUT_NAMES_METHOD:
+                methods.append(_method_contents(Signature.of(program, name), weights))
+    by_size = sorted(weights.values(), key=lambda weight: -weight.bytes)
+    return Inspection(os.fspath(pte), os.path.getsize(pte), methods, by_size, notes=[])
+
+
+def _method_contents(signature: Signature, weights: dict[object, Weight]) -> MethodContents:
+    method = signature.method
+    for value in method.values:
+        if isinstance(value, Tensor) and value.data is not None:
+            weights[object()] = Weight(len(value.data), value.dtype, value.sizes, "program", "")
+    return MethodContents(
+        name=method.name,
+        inputs=[_argument(name, method.values[i]) for name, i in zip(signature.names, method.inputs, strict=True)],
+        outputs=[_argument("", method.values[index]) for index in method.outputs],
+        delegates=[_delegate_contents(call.delegate, weights) for call in method.delegate_calls],
+        operators_outside=dict(Counter(method.operators).most_common()),
+    )
+
+
+def _argument(name: str, value: ProgramValue) -> Argument:
+    if isinstance(value, Tensor):
+        return Argument(name, value.dtype, value.sizes, value.dynamism is not Dynamism.STATIC)
+    return Argument(name, repr(value), None, False)
+
+
+def _delegate_contents(delegate: Delegate, weights: dict[object, Weight]) -> DelegateContents:
+    if delegate.backend != XNNPACK_BACKEND:
+        return DelegateContents(delegate.backend, [])
+    graph = read_blob(delegate.blob)
+    if not all(value_id in graph.values for node in graph.nodes for value_id in (*node.inputs, *node.outputs)):
+        raise FormatError("the file is damaged: a delegate's node refers to a value that it does not define")
+    for identity, weight in _weights(graph):
+        weights.setdefault(identity, weight)
+    return DelegateContents(delegate.backend, [_described(node, graph) for node in graph.nodes])
+
+
+def _described(node: Node, graph: Graph) -> DelegateNode:
+    source = graph.sources.get(node.debug_handle, _UNKNOWN)
+    return DelegateNode(
+        kind=node.op.name,
+        datatype=graph.values[node.outputs[0]].datatype.name.lower(),
+        input_shapes=[graph.values[value_id].dims for value_id in node.inputs],
+        output_shapes=[graph.values[value_id].dims for value_id in node.outputs],
+        module=source.module,
+        line=source.line,
+    )
+
+
+def _weights(graph: Graph) -> Iterator[tuple[object, Weight]]:
+    for node in graph.nodes:
+        module = graph.sources.get(node.debug_handle, _UNKNOWN).module
+        for value in (graph.values[value_id] for value_id in node.inputs):
+            if value.constant is not None:
+                identity = value.constant.key if isinstance(value.constant, Named) else value.constant
+                yield (
+                    identity,
+                    Weight(value.constant.size, value.datatype.name.lower(), value.dims, node.op.name, module),
+                )

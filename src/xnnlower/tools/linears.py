@@ -1,0 +1,56 @@
+"""Spells every product with a stored matrix as aten.linear, the only form that the quantizers look for."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+
+_PRODUCTS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
+# How models get at a matrix: transposed, or as one of the projections that attention stores together.
+_SELECTIONS = (
+    *(aten.t.default, aten.permute.default, aten.transpose.int, aten.numpy_T.default),
+    *(aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default, operator.getitem),
+)
+
+
+def spell_products_as_linears(module: fx.GraphModule) -> None:
+    """GPT-2's layers call addmm, as do those of a program that was saved after decomposition."""
+    for node in list(module.graph.nodes):
+        if node.target not in _PRODUCTS or node.kwargs:
+            continue
+        *bias, source, weight = node.args
+        matrix = stored_matrix(module, weight)
+        if matrix is None or any(addend.op != "get_attr" or addend.meta["val"].dim() != 1 for addend in bias):
+            continue
+        with module.graph.inserting_before(node):
+            transposed = add_buffer(module, f"{node.name}_weight", matrix.T.contiguous())
+        transposed.meta["val"] = weight.meta["val"].T
+        node.target, node.args = aten.linear.default, (source, transposed, *bias)
+
+
+def stored_matrix(module: fx.GraphModule, node: fx.Node) -> torch.Tensor | None:
+    """The node's value, if it is a float32 matrix that the module stores."""
+    value = _stored(module, node)
+    is_matrix = isinstance(value, torch.Tensor) and value.dim() == 2 and value.dtype is torch.float32
+    return value.detach() if is_matrix else None
+
+
+def _stored(module: fx.GraphModule, node: fx.Node) -> Any:
+    if node.op == "get_attr":
+        # State that the model writes to, such as a cache, is no weight.
+        is_written = any(torch.Tag.inplace in getattr(user.target, "tags", ()) for user in node.users)
+        return None if is_written else operator.attrgetter(str(node.target))(module)
+    if node.target not in _SELECTIONS or len(node.all_input_nodes) != 1:
+        return None
+    source = _stored(module, node.all_input_nodes[0])
+    return None if source is None else node.target(source, *node.args[1:], **node.kwargs)
+
+
+def add_buffer(module: fx.GraphModule, name: str, tensor: torch.Tensor) -> fx.Node:
+    module.register_buffer(name, tensor)
+    return module.graph.get_attr(name)

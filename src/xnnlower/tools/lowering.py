@@ -1,0 +1,63 @@
+"""`xnnlower lower`: from a model to a checked .pte file."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+from typing import Any
+
+from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.tools.arrays import Inputs
+from xnnlower.tools.building import prepare
+from xnnlower.tools.errors import CheckFailed
+from xnnlower.tools.explaining import Explanation, lower_and_explain
+from xnnlower.tools.files import FilePath, check_writable, replacing
+from xnnlower.tools.models import ModelSource
+from xnnlower.tools.report import Progress, Report, no_progress
+from xnnlower.tools.stock_process import StockProcess
+from xnnlower.tools.verifying import Verification, verify_prepared
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowering(Report):
+    path: str
+    bytes: int
+    quantize: str | None
+    explanation: Explanation
+    verification: Verification | None
+
+
+def lower(
+    model: ModelSource,
+    output: FilePath,
+    inputs: Inputs = None,
+    *,
+    quantize: str | None = None,
+    calibration: Any = None,
+    tune: bool = False,
+    threads: int = 1,
+    check: bool = True,
+    tolerance: float | None = None,
+    progress: Progress = no_progress,
+) -> Lowering:
+    """Lower the model, check the result against eager, and only then replace `output`."""
+    check_writable(output, [model, inputs, calibration])
+    new_partitioner = functools.partial(XnnpackPartitioner, tune=tune, threads=threads)
+    verification = None
+    with StockProcess() if check else contextlib.nullcontext() as process:
+        prepared = prepare(model, inputs, quantize, calibration, progress)
+        progress("Lowering and tuning" if tune else "Lowering")
+        pte, explanation = lower_and_explain(prepared, new_partitioner())
+        if pte is None or (check and explanation.missing_kernels):
+            missing = ", ".join(explanation.missing_kernels)
+            raise CheckFailed(f"{output} was not written: the runtime has no kernel for {missing}", explanation)
+        if process:
+            verification = verify_prepared(prepared, pte, tolerance, new_partitioner, process, progress)
+    if verification and not verification.passed:
+        problem = next(outcome.problem for outcome in verification.checks if outcome.problem)
+        raise CheckFailed(f"{output} was not written: {problem}", verification)
+    with replacing(output) as file:
+        file.write(pte)
+    return Lowering(os.fspath(output), len(pte), quantize, explanation, verification, notes=prepared.notes)

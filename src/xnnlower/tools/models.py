@@ -1,0 +1,128 @@
+"""Turns whatever the user calls a model into an exported program with one set of inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from xnnlower.backend.calls import arguments_of, location_of, name_of, target_of
+from xnnlower.tools import model_files
+from xnnlower.tools.arrays import Inputs, fit, read_arrays
+from xnnlower.tools.errors import ToolError, failing_as
+from xnnlower.tools.programs import all_nodes, fresh_input, slots_of, with_arrays
+from xnnlower.tools.report import Progress
+from xnnlower.tools.sizes import input_nodes, unbounded_inputs
+from xnnlower.tools.tensors import to_numpy, to_torch
+from xnnlower.versions import require_supported_executorch
+
+# The path of a .pt2, "module:function", "file.py:function", or what such a function returns: an ExportedProgram,
+# (module, inputs), (module, args, kwargs), or a module alone if the inputs are given apart.
+ModelSource = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    program: ExportedProgram
+    arguments: list[Any]  # Flat, as the .pte takes them: arrays, and whatever was fixed at export.
+
+
+def load_model(source: ModelSource, inputs: Inputs, notes: list[str], progress: Progress) -> Model:
+    require_supported_executorch()
+    progress("Loading the model")
+    if isinstance(source, str | os.PathLike):
+        with model_files.opened(source) as found:
+            program = _as_program(found, inputs)
+    else:
+        program = _as_program(source, inputs)
+    _reject_training_operators(program)
+    if unbounded := unbounded_inputs(program):
+        notes.append(
+            f"A dynamic axis of {', '.join(unbounded)} has no upper bound, so ExecuTorch takes the example's size as "
+            "the largest. Export with Dim(max=...) to allow more."
+        )
+    if inputs is not None:
+        return Model(program, with_arrays(program, fit(read_arrays(inputs), slots_of(program), notes)))
+    examples = pytree.tree_leaves(program.example_inputs or ())
+    if len(examples) != len(input_nodes(program)):
+        raise ToolError("the program was saved without its example inputs; give some with --inputs")
+    return Model(program, [to_numpy(example) for example in examples])
+
+
+def _as_program(found: object, inputs: Inputs) -> ExportedProgram:
+    match found:
+        case ExportedProgram():
+            return found
+        case torch.nn.Module() if inputs is not None:
+            return _export(found, *_as_call(inputs))
+        case torch.nn.Module():
+            raise ToolError("the module comes without inputs; return (module, inputs), or give them with --inputs")
+        case (torch.nn.Module() as module, Mapping() as kwargs):
+            return _export(module, (), dict(kwargs))
+        case (torch.nn.Module() as module, args):
+            return _export(module, _as_tuple(args), {})
+        case (torch.nn.Module() as module, args, Mapping() as kwargs):
+            return _export(module, _as_tuple(args), dict(kwargs))
+    kind = "state dict" if isinstance(found, Mapping) else type(found).__name__
+    raise ToolError(f"a model must be an exported program, (module, inputs) or (module, args, kwargs), not a {kind}")
+
+
+def _as_tuple(args: Any) -> tuple[Any, ...]:
+    return tuple(args) if isinstance(args, list | tuple) else (args,)
+
+
+def _as_call(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """With no example to go by, arrays keep their dtypes, but for numpy's default float64."""
+    arrays = read_arrays(inputs)
+    args, kwargs = [], {}
+    for name, array in arrays:
+        tensor = to_torch(array.astype(np.float32) if array.dtype == np.float64 else array)
+        if name and len(arrays) > 1:
+            kwargs[name] = tensor
+        else:
+            args.append(tensor)
+    return tuple(args), kwargs
+
+
+def _export(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ToolError("the model is a TorchScript module, which torch.export can't take; give the original module")
+    _reject_training_modules(module, "the model")
+    args, kwargs = pytree.tree_map_only((torch.Tensor, np.ndarray), fresh_input, (args, kwargs))
+    with failing_as("torch.export failed"):
+        return torch.export.export(module, args, kwargs)
+
+
+def _reject_training_modules(module: torch.nn.Module, label: str) -> None:
+    if isinstance(module, fx.GraphModule):
+        return  # Its mode is in its operators, and its flag means nothing.
+    if module.training:
+        raise ToolError(f"{label} is in training mode; call .eval() on the model first")
+    for name, child in module.named_children():
+        _reject_training_modules(child, f"the model's submodule {name}" if label == "the model" else f"{label}.{name}")
+
+
+def _reject_training_operators(program: ExportedProgram) -> None:
+    for node in filter(_trains, all_nodes(program.graph_module)):
+        path, line, _ = location_of(node)
+        where = f"{name_of(node)} at {path}:{line}" if path else name_of(node)
+        raise ToolError(f"the model was exported in training mode ({where}); call .eval() on it and export it again")
+
+
+def _trains(node: fx.Node) -> bool:
+    if target_of(node) is None:
+        return False
+    arguments = arguments_of(node)
+    if arguments.get("dropout_p"):
+        return True
+    # Dropout with p=0 and batch norm without running statistics do the same in both modes.
+    is_training = arguments.get("train") or arguments.get("training")
+    changes_result = arguments.get("p", arguments.get("dropout", 1)) and arguments.get("running_mean", 1) is not None
+    return bool(is_training and changes_result and "no_stats" not in name_of(node))

@@ -1,0 +1,157 @@
+"""`xnnlower profile`: time per operator and per module of the user's model."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from xnnlower import runtime
+from xnnlower.runtime import OperatorProfile
+from xnnlower.runtime.memory import Data
+from xnnlower.runtime.model import read_method
+from xnnlower.runtime.profiler import describe_operators
+from xnnlower.runtime.tensors import is_constant, plausible_input
+from xnnlower.serialization.blob import read_blob
+from xnnlower.serialization.program import XNNPACK_BACKEND, Method, Tensor
+from xnnlower.serialization.pte import read_pte
+from xnnlower.tools.arrays import Inputs
+from xnnlower.tools.errors import ToolError
+from xnnlower.tools.files import FilePath, check_writable, replacing
+from xnnlower.tools.pte_files import Signature, reading_files
+from xnnlower.tools.report import Progress, Report, no_progress
+from xnnlower.tools.stock_process import RuntimeFailure, StockProcess
+from xnnlower.tools.timing import medians_in_turns
+
+
+@dataclasses.dataclass(frozen=True)
+class Total:
+    name: str
+    milliseconds: float
+    operators: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile(Report):
+    path: str
+    threads: int
+    milliseconds: float  # The sum over `operators`.
+    operators: list[OperatorProfile]  # In the order they ran.
+    kinds: list[Total]  # Slowest first.
+    modules: list[Total]  # Slowest first. Each has its own operators, without those of its children.
+
+    def share(self, milliseconds: float) -> float:
+        return milliseconds / self.milliseconds if self.milliseconds else 0.0
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        import jinja2  # Slow to import, and only this needs it.
+
+        pages = jinja2.Environment(loader=jinja2.PackageLoader("xnnlower.tools", "."), autoescape=True)
+        return pages.get_template("profile.html").render(profile=self, title=os.path.basename(self.path))
+
+    def to_trace(self) -> str:
+        """Chrome's trace event format, which Perfetto opens: the operators' median times, laid end to end."""
+        events, start = [], 0.0
+        for row in self.operators:
+            duration = 1000 * row.milliseconds
+            event = {"name": row.name, "ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": duration}
+            events.append({**event, "args": dataclasses.asdict(row)})
+            start += duration
+        return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
+
+
+def profile(
+    pte: FilePath,
+    inputs: Inputs = None,
+    *,
+    html: FilePath | None = None,
+    trace: FilePath | None = None,
+    threads: int = 1,
+    runs: int = 10,
+    method: str = "forward",
+    data: Sequence[FilePath] = (),
+    progress: Progress = no_progress,
+) -> Profile:
+    """Time each XNNPACK operator. Without `inputs`, random ones are made at the file's sizes."""
+    pages = [(path, render) for path, render in ((html, Profile.to_html), (trace, Profile.to_trace)) if path]
+    for path, _ in pages:
+        check_writable(path, [pte, *data])
+    notes: list[str] = []
+    with reading_files():
+        signature = Signature.of(read_pte(pte), method)
+        arguments = _random_arguments(signature.method) if inputs is None else signature.arguments(inputs, notes)
+        progress(f"Timing {runs} runs")
+        try:
+            operators = runtime.profile(pte, arguments, threads, runs, method, data)
+        except runtime.NotDelegatedError:
+            operators = _profile_delegates_alone(*read_method(pte, method, data), threads, runs)
+            notes.append("The file is not fully delegated. Only its delegates are listed, timed on random data.")
+            progress("Timing the whole method on ExecuTorch's runtime")
+            notes.append(_whole_time(pte, arguments, method, threads, runs))
+    has_sources = any(row.op for row in operators)
+    if not has_sources:
+        notes.append("The file does not record modules or source lines. Those that xnnlower writes do.")
+    report = Profile(
+        path=os.fspath(pte),
+        threads=threads,
+        milliseconds=sum(row.milliseconds for row in operators),
+        operators=operators,
+        kinds=_totals([(row.name, row) for row in operators]),
+        modules=_totals([(row.module or "(top level)", row) for row in operators if has_sources]),
+        notes=notes,
+    )
+    for path, render in pages:
+        with replacing(path) as file:
+            file.write(render(report).encode(errors="replace"))
+    return report
+
+
+def _random_arguments(method: Method) -> list[Any]:
+    random = np.random.default_rng(0)
+    return [plausible_input(method.values[index], random) for index in method.inputs]
+
+
+def _profile_delegates_alone(
+    method: Method, named_data: Mapping[str, Data], threads: int, runs: int
+) -> list[OperatorProfile]:
+    calls = [call for call in method.delegate_calls if call.delegate.backend == XNNPACK_BACKEND]
+    if not calls:
+        raise ToolError(f"{method.name} has no XNNPACK delegate to profile; `xnnlower explain` says why")
+    rows = []
+    for call in calls:
+        reads = dict.fromkeys(call.arguments[position] for position in read_blob(call.delegate.blob).inputs)
+        inputs = tuple(i for i in reads if isinstance(value := method.values[i], Tensor) and not is_constant(value))
+        alone = dataclasses.replace(method, inputs=inputs, outputs=(), instructions=(call,))
+        arguments, timings = _random_arguments(alone), []
+        with runtime.Model(alone, named_data, threads, profile=True) as model:
+            executor = model.steps[0].executor
+            model(*arguments)
+            for _ in range(runs):
+                model(*arguments)
+                timings.append(executor.operator_timings())
+            rows += describe_operators(executor, timings)
+    return rows
+
+
+def _whole_time(pte: FilePath, arguments: list[Any], method: str, threads: int, runs: int) -> str:
+    try:
+        with StockProcess(threads) as process:
+            process.run(pte, arguments, method)
+            milliseconds = medians_in_turns({method: process.time_again}, rounds=runs)[method]
+    except RuntimeFailure as failure:
+        return f"The whole method could not be timed: {failure}"
+    return f"With the operators outside, the method takes {milliseconds:.3f} ms on ExecuTorch's runtime."
+
+
+def _totals(rows: list[tuple[str, OperatorProfile]]) -> list[Total]:
+    groups = collections.defaultdict(list)
+    for name, row in rows:
+        groups[name].append(row.milliseconds)
+    totals = [Total(name, sum(times), len(times)) for name, times in groups.items()]
+    return sorted(totals, key=lambda total: -total.milliseconds)

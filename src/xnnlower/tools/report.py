@@ -1,0 +1,29 @@
+"""What all the tools' results have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+# Is told each step as it starts.
+Progress = Callable[[str], None]
+
+
+def no_progress(step: str) -> None:
+    """The default: a library call prints nothing."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+    notes: list[str]  # What was assumed or converted on the way.
+
+    def to_json(self) -> str:
+        """Every field. JSON has no infinity, so an unbounded error is null."""
+        return json.dumps(dataclasses.asdict(self, dict_factory=_without_infinities), indent=2)
+
+
+def _without_infinities(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}

@@ -1,0 +1,94 @@
+"""`xnnlower run`: runs a .pte on arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from xnnlower import runtime
+from xnnlower.serialization.pte import read_pte
+from xnnlower.tools.arrays import Inputs
+from xnnlower.tools.errors import ToolError
+from xnnlower.tools.files import FilePath, check_writable, replacing
+from xnnlower.tools.pte_files import Signature, reading_files
+from xnnlower.tools.report import Progress, Report, no_progress
+from xnnlower.tools.stock_process import StockProcess
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Run(Report):
+    runtime: str  # "xnnlower" or "executorch".
+    saved_to: str | None
+    outputs: list[Output]
+    arrays: dict[str, np.ndarray] = dataclasses.field(repr=False)
+
+    def to_json(self) -> str:
+        """All but the arrays' contents."""
+        return json.dumps(
+            {name: value for name, value in dataclasses.asdict(self).items() if name != "arrays"}, indent=2
+        )
+
+
+def run(
+    pte: FilePath,
+    inputs: Inputs = (),
+    output: FilePath | None = None,
+    *,
+    threads: int = 1,
+    method: str = "forward",
+    data: Sequence[FilePath] = (),
+    progress: Progress = no_progress,
+) -> Run:
+    """Run a method once, and save the results if `output` names a .npz or .npy file.
+
+    A fully delegated file runs on our runtime, without torch. Any other runs on ExecuTorch's.
+    """
+    if output is not None:
+        check_writable(output, [pte, *data, *(inputs if isinstance(inputs, list | tuple) else [inputs])])
+    notes: list[str] = []
+    with reading_files():
+        arguments = Signature.of(read_pte(pte), method).arguments(inputs, notes)
+        try:
+            with runtime.load(pte, threads, method, data) as model:
+                engine, results = "xnnlower", model(*arguments)
+        except runtime.NotDelegatedError as error:
+            if data:
+                raise ToolError("a .ptd file can be used only with a fully delegated method") from error
+            progress("Running on ExecuTorch's runtime, since the file is not fully delegated")
+            with StockProcess(threads) as process:
+                engine, results = "executorch", process.run(pte, arguments, method)
+    arrays = {f"output_{number}": np.asarray(result) for number, result in enumerate(results) if result is not None}
+    if output is not None:
+        _save(arrays, output, notes)
+    outputs = [Output(name, array.dtype.name, array.shape) for name, array in arrays.items()]
+    return Run(engine, None if output is None else os.fspath(output), outputs, arrays, notes=notes)
+
+
+def _save(arrays: dict[str, np.ndarray], path: FilePath, notes: list[str]) -> None:
+    is_single = Path(path).suffix == ".npy"
+    if is_single and len(arrays) != 1:
+        raise ToolError(f"the model has {len(arrays)} outputs, and a .npy file holds one; name a .npz file")
+    saved: dict[str, Any] = dict(arrays)
+    for name, array in arrays.items():
+        if array.dtype == ml_dtypes.bfloat16:
+            notes.append(f"Saved {name} as float32, since numpy's files have no bfloat16.")
+            saved[name] = array.astype(np.float32)
+    with replacing(path) as file:
+        if is_single:
+            np.save(file, *saved.values())
+        else:
+            np.savez(file, **saved)

@@ -1,0 +1,28 @@
+"""Tensors to arrays and back. numpy has no bfloat16 of its own, so that crosses as its bits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+
+def to_numpy(value: Any) -> Any:
+    """Numbers, strings and None pass as they are."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.dtype is torch.bfloat16:
+        return value.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+    return value.numpy(force=True)
+
+
+def to_torch(value: Any) -> Any:
+    """A contiguous copy, so that a model that writes to its input leaves the array alone."""
+    if not isinstance(value, np.ndarray):
+        return value
+    copy = value.copy(order="C")
+    if copy.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(copy)

@@ -1,0 +1,133 @@
+"""`xnnlower verify`: compares a .pte with eager PyTorch, on ExecuTorch's runtime set up as on a phone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.serialization.pte import read_pte
+from xnnlower.tools.arrays import Inputs
+from xnnlower.tools.building import Prepared, prepare, to_bytes, to_edge
+from xnnlower.tools.comparing import Check, check, compare, default_tolerance
+from xnnlower.tools.divergence import Divergence, first_divergence
+from xnnlower.tools.errors import ToolError, failing_as, one_line
+from xnnlower.tools.files import FilePath
+from xnnlower.tools.inspecting import inspect
+from xnnlower.tools.models import ModelSource
+from xnnlower.tools.programs import is_quantized, run_eagerly
+from xnnlower.tools.pte_files import Signature, reading_files
+from xnnlower.tools.report import Progress, Report, no_progress
+from xnnlower.tools.sizes import at_other_sizes, shapes_of
+from xnnlower.tools.stock_process import StockProcess
+
+_QUANTIZED_AGAINST_FLOAT = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification(Report):
+    passed: bool
+    tolerance: float
+    checks: list[Check]
+    divergence: Divergence | None
+    quantization_error: float | None  # What `quantize` itself changed, in eager, on the first inputs.
+
+
+def verify(
+    model: ModelSource,
+    pte: FilePath | None = None,
+    inputs: Inputs = None,
+    *,
+    quantize: str | None = None,
+    calibration: Any = None,
+    tolerance: float | None = None,
+    progress: Progress = no_progress,
+) -> Verification:
+    """Check `pte` against the model, or else a fresh lowering. A mismatch or a crash is a result, not an error."""
+    has_quantized_weights = pte is not None and any(weight.datatype.startswith("q") for weight in inspect(pte).weights)
+    with StockProcess() as process:
+        prepared = prepare(model, inputs, quantize, calibration, progress)
+        if pte is None:
+            progress("Lowering")
+            lowered = to_bytes(to_edge(prepared.program, XnnpackPartitioner()))
+            return verify_prepared(prepared, lowered, tolerance, XnnpackPartitioner, process, progress)
+        _check_same_inputs(prepared, pte)
+        if has_quantized_weights and not is_quantized(prepared.program) and tolerance is None:
+            tolerance = _QUANTIZED_AGAINST_FLOAT
+            prepared.notes.append(
+                "The file is quantized and the model is not, so the error includes that of quantization. "
+                "For a closer check, repeat the --quantize and --calibration that made the file."
+            )
+        return verify_prepared(prepared, pte, tolerance, XnnpackPartitioner, process, progress)
+
+
+def _check_same_inputs(prepared: Prepared, pte: FilePath) -> None:
+    arrays = [argument for argument in prepared.model.arguments if hasattr(argument, "shape")]
+    with reading_files():
+        signature = Signature.of(read_pte(pte), "forward")
+    conversions: list[str] = []
+    try:
+        signature.arguments(arrays, conversions)
+    except ToolError as error:
+        raise ToolError(f"{pte} does not take the model's inputs: in the file, {error}") from error
+    if conversions or len(signature.names) != len(prepared.model.arguments):
+        raise ToolError(f"{pte} does not take the model's inputs: their types differ")
+
+
+def verify_prepared(
+    prepared: Prepared,
+    pte: FilePath | bytes,
+    tolerance: float | None,
+    new_partitioner: Callable[[], XnnpackPartitioner],
+    process: StockProcess,
+    progress: Progress,
+) -> Verification:
+    """`pte` is bytes if it was just lowered with `new_partitioner`, and a path if its origin is unknown."""
+    progress("Checking against eager")
+    program, notes = prepared.program, prepared.notes
+    runs = _eager_runs(prepared)
+    quantization_error = None
+    if prepared.scheme:
+        quantization_error, _ = compare(runs[0][1], run_eagerly(prepared.model.program, runs[0][0]), 0.0)
+    if tolerance is None:
+        tolerance = _tolerance(prepared, quantization_error)
+    checks = [check(process, pte, arguments, expected, tolerance) for arguments, expected in runs]
+    failed = next((run for run, outcome in zip(runs, checks, strict=True) if outcome.problem), None)
+    divergence = None
+    try:
+        if failed and not isinstance(pte, bytes):
+            progress("Lowering the model afresh")
+            if not check(process, to_bytes(to_edge(program, new_partitioner())), *failed, tolerance).problem:
+                notes.append(
+                    "A fresh lowering of the model passes, so no node is at fault: the file was made from "
+                    "other weights, with other options or by another partitioner."
+                )
+                return Verification(False, tolerance, checks, None, quantization_error, notes=notes)
+        if failed:
+            divergence = first_divergence(program, failed[0], tolerance, new_partitioner, process, progress)
+    except ToolError as error:
+        notes.append(f"The search for the first node that diverges stopped: {error}")
+    return Verification(failed is None, tolerance, checks, divergence, quantization_error, notes=notes)
+
+
+def _eager_runs(prepared: Prepared) -> list[tuple[list[Any], list[Any]]]:
+    """Arguments and eager's results for them: the model's own first, then other sizes if it is dynamic."""
+    model = prepared.model
+    with failing_as("the model fails on its inputs in eager PyTorch"):
+        runs = [(model.arguments, run_eagerly(prepared.program, model.arguments))]
+    for arguments in at_other_sizes(model.program, model.arguments):
+        try:
+            runs.append((arguments, run_eagerly(prepared.program, arguments)))
+        except Exception as error:
+            shapes = ", ".join(str(list(shape)) for shape in shapes_of(arguments))
+            prepared.notes.append(f"Skipped the sizes {shapes}, at which eager fails too ({one_line(error)}).")
+    return runs
+
+
+def _tolerance(prepared: Prepared, quantization_error: float | None) -> float:
+    tolerance = default_tolerance(prepared.program)
+    if quantization_error is None or prepared.scheme == "int4":
+        return tolerance
+    # Two right int8 runs round activations differently, and so are about as far apart as each is from float.
+    return min(max(tolerance, 2 * quantization_error), _QUANTIZED_AGAINST_FLOAT)
