@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class _Parser(argparse.ArgumentParser):
@@ -12,10 +12,25 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"xnnlower: error: {message} (see `{self.prog} --help`)\n")
 
 
+class _CommandParser(_Parser):
+    """Takes options between its positional arguments, as in `run model.pte -o out.npz in.npy`."""
+
+    _is_parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._is_parsing:  # Intermixed parsing calls back here.
+            return super().parse_known_args(args, namespace)
+        self._is_parsing = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_parsing = False
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="xnnlower", description="Lower PyTorch models to XNNPACK for ExecuTorch, and look into them.")
     parser.add_argument("--version", action="version", version=f"xnnlower {importlib.metadata.version('xnnlower')}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         # An option that is not given is left out, so that the tool function's default applies.
@@ -86,7 +101,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 def _add_pte(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pte", metavar="PTE", help="a file from this or the stock partitioner")
     parser.add_argument("--method", metavar="NAME", help="the method to run (default: forward)")
-    parser.add_argument("--data", action="append", metavar="PTD", help="a file of weights that were saved apart")
+    parser.add_argument("--data", metavar="PTD", help="a file of weights that were saved apart")
     parser.add_argument("--threads", type=_count, metavar="N", help="threads to run on (default: 1)")
 
 

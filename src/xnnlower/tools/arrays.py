@@ -9,7 +9,6 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from xnnlower.tools.errors import ToolError
@@ -43,7 +42,7 @@ class Slot:
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == ml_dtypes.bfloat16
+    return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
 def read_arrays(inputs: Inputs) -> Arrays:

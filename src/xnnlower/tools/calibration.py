@@ -29,8 +29,8 @@ def calibration_samples(program: ExportedProgram, calibration: Any, notes: list[
             samples += [fit(read_arrays(sample), slots, notes) for sample in zip(*pieces, strict=True)]
     if not samples:
         raise ToolError("the calibration data is empty")
-    if not all(np.isfinite(array).all() or array.min() == -np.inf for sample in samples for array in sample):
-        raise ToolError("the calibration data holds NaN or infinity")
+    if any(np.isnan(array).any() for sample in samples for array in sample):
+        raise ToolError("the calibration data holds NaN")
     return [with_arrays(program, sample) for sample in samples]
 
 

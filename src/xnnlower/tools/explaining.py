@@ -78,11 +78,12 @@ def lower_and_explain(prepared: Prepared, partitioner: XnnpackPartitioner) -> tu
     for delegate, nodes in zip(delegates, inside, strict=True):
         folded = Constants(delegate.original_module)
         delegated_flops += sum(flops_of(node) for node in nodes if node not in folded)
-    outside_flops = sum(map(flops_of, _operators(all_nodes(edge.exported_program().graph_module))))
+    outside = _operators(all_nodes(edge.exported_program().graph_module))
+    outside_flops = sum(map(flops_of, outside))
     pte, missing = _bytes_and_missing_kernels(edge)
     return pte, Explanation(
         delegates=len(delegates),
-        operators=sum(map(len, inside)) + len(partitioner.report),
+        operators=sum(map(len, inside)) + len(outside),
         delegated_operators=sum(map(len, inside)),
         flops=delegated_flops + outside_flops,
         delegated_flops=delegated_flops,

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,19 +16,25 @@ from xnnlower.tools.errors import ToolError
 FilePath = str | os.PathLike[str]
 
 
-def check_writable(path: FilePath, sources: Iterable[object] = ()) -> None:
+def check_writable(path: FilePath, sources: list[object]) -> None:
     """Fail before the work starts, not after it. The files among `sources` are read, so they must not be replaced."""
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise ToolError(f"can't write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}")
     if target.exists() and not os.access(target, os.W_OK):
         raise ToolError(f"can't write {path}: it is read-only")
-    if any(isinstance(source, str | os.PathLike) and Path(source).resolve() == target for source in sources):
+    if _is_among(target, sources):
         raise ToolError(f"can't write {path}: it is also an input of this command")
     try:
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise ToolError(f"can't write in the folder {target.parent}: {error.strerror}") from error
+
+
+def _is_among(target: Path, sources: object) -> bool:
+    if isinstance(sources, list | tuple):
+        return any(_is_among(target, source) for source in sources)
+    return isinstance(sources, str | os.PathLike) and Path(sources).resolve() == target
 
 
 @contextlib.contextmanager

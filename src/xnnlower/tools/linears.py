@@ -31,6 +31,8 @@ def spell_products_as_linears(module: fx.GraphModule) -> None:
             transposed = add_buffer(module, f"{node.name}_weight", matrix.T.contiguous())
         transposed.meta["val"] = weight.meta["val"].T
         node.target, node.args = aten.linear.default, (source, transposed, *bias)
+    module.graph.eliminate_dead_code()
+    module.recompile()
 
 
 def stored_matrix(module: fx.GraphModule, node: fx.Node) -> torch.Tensor | None:

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -75,25 +75,25 @@ def profile(
     threads: int = 1,
     runs: int = 10,
     method: str = "forward",
-    data: Sequence[FilePath] = (),
+    data: FilePath | None = None,
     progress: Progress = no_progress,
 ) -> Profile:
     """Time each XNNPACK operator. Without `inputs`, random ones are made at the file's sizes."""
     pages = [(path, render) for path, render in ((html, Profile.to_html), (trace, Profile.to_trace)) if path]
     for path, _ in pages:
-        check_writable(path, [pte, *data])
+        check_writable(path, [pte, data, inputs])
     notes: list[str] = []
     with reading_files():
         signature = Signature.of(read_pte(pte), method)
         arguments = _random_arguments(signature.method) if inputs is None else signature.arguments(inputs, notes)
         progress(f"Timing {runs} runs")
         try:
-            operators = runtime.profile(pte, arguments, threads, runs, method, data)
+            operators = runtime.profile(pte, arguments, threads, runs, method, data or ())
         except runtime.NotDelegatedError:
-            operators = _profile_delegates_alone(*read_method(pte, method, data), threads, runs)
+            operators = _profile_delegates_alone(*read_method(pte, method, data or ()), threads, runs)
             notes.append("The file is not fully delegated. Only its delegates are listed, timed on random data.")
             progress("Timing the whole method on ExecuTorch's runtime")
-            notes.append(_whole_time(pte, arguments, method, threads, runs))
+            notes.append(_whole_time(pte, arguments, method, data, threads, runs))
     has_sources = any(row.op for row in operators)
     if not has_sources:
         notes.append("The file does not record modules or source lines. Those that xnnlower writes do.")
@@ -139,10 +139,12 @@ def _profile_delegates_alone(
     return rows
 
 
-def _whole_time(pte: FilePath, arguments: list[Any], method: str, threads: int, runs: int) -> str:
+def _whole_time(
+    pte: FilePath, arguments: list[Any], method: str, data: FilePath | None, threads: int, runs: int
+) -> str:
     try:
         with StockProcess(threads) as process:
-            process.run(pte, arguments, method)
+            process.run(pte, arguments, method, data)
             milliseconds = medians_in_turns({method: process.time_again}, rounds=runs)[method]
     except RuntimeFailure as failure:
         return f"The whole method could not be timed: {failure}"

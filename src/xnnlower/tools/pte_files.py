@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from xnnlower.runtime import InputError, LibraryError
-from xnnlower.runtime.tensors import numpy_dtype
+from xnnlower.runtime.dtypes import numpy_dtype
 from xnnlower.serialization.errors import FormatError
 from xnnlower.serialization.program import Dynamism, Method, Program, Tensor
 from xnnlower.tools.arrays import Inputs, Slot, fit, read_arrays
@@ -57,4 +57,4 @@ def _slot(name: str, tensor: Tensor) -> Slot:
     # The file has upper bounds, and does not say which axes vary.
     is_static = tensor.dynamism is Dynamism.STATIC
     sizes = tuple(range(size if is_static else min(size, 1), size + 1) for size in tensor.sizes)
-    return Slot(name, numpy_dtype(tensor), sizes)
+    return Slot(name, numpy_dtype(tensor.dtype), sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from xnnlower.backend.calls import name_of
 from xnnlower.tools.calibration import calibration_samples
 from xnnlower.tools.errors import ToolError, failing_as
 from xnnlower.tools.int4 import quantize_to_int4
@@ -44,7 +45,8 @@ def quantized(model: Model, scheme: str, calibration: Any, notes: list[str], pro
             quantize_to_int4(module)
         else:
             module = _quantize_to_int8(module, model.program, samples, is_dynamic=scheme == "dynamic")
-        _drop_unused_weights(module)
+        module.graph.eliminate_dead_code()
+        module.recompile()
         program = export_like(model.program, module, model.arguments)
     if not is_quantized(program):
         layers = "linear layer" if scheme == "int4" else "linear layer or convolution"
@@ -55,7 +57,6 @@ def quantized(model: Model, scheme: str, calibration: Any, notes: list[str], pro
 def _quantize_to_int8(
     module: fx.GraphModule, program: ExportedProgram, samples: Sequence[list[Any]], is_dynamic: bool
 ) -> fx.GraphModule:
-    _drop_unused_weights(module)
     state = {name: buffer.clone() for name, buffer in module.named_buffers() if name in program.graph_signature.buffers}
     survey = _Survey(flat_module(program))
     for sample in samples:
@@ -70,23 +71,22 @@ def _quantize_to_int8(
     return convert_pt2e(prepared)
 
 
-def _drop_unused_weights(module: fx.GraphModule) -> None:
-    module.graph.eliminate_dead_code()
-    module.recompile()
-
-
 class _Survey(fx.Interpreter):
-    """Runs the model to find the tensors that 8 bits can't stand for: integers, bools and attention masks."""
+    """Runs the model to find the operators that read or write what 8 bits can't stand for: integers and masks."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.unquantizable: set[str] = set()
 
     def run_node(self, node: fx.Node) -> Any:
-        value = super().run_node(node)
-        if isinstance(value, torch.Tensor) and (value.dtype is not torch.float32 or _holds_mask(value)):
+        result = super().run_node(node)
+        values = [result, *(self.env[source] for source in node.all_input_nodes)]
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        # No layer reads a mask, so large values there are data, such as raw audio.
+        is_layer = name_of(node).startswith(("aten.linear", "aten.conv"))
+        if any(tensor.dtype is not torch.float32 or (not is_layer and _holds_mask(tensor)) for tensor in tensors):
             self.unquantizable.add(node.name)
-        return value
+        return result
 
 
 def _holds_mask(value: torch.Tensor) -> bool:
@@ -94,15 +94,14 @@ def _holds_mask(value: torch.Tensor) -> bool:
 
 
 class _Quantizer(XNNPACKQuantizer):
-    def __init__(self, unquantizable: Iterable[str]) -> None:
+    def __init__(self, unquantizable: set[str]) -> None:
         super().__init__()
-        self._unquantizable = set(unquantizable)
+        self._unquantizable = unquantizable
 
     def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
         """The stock step makes a float tensor of every scalar, in index arithmetic too. Our backend needs none."""
         for node in model.graph.nodes:
-            touched = {node.name, *(source.name for source in node.all_input_nodes)}
-            if node.op == "call_function" and touched & self._unquantizable:
+            if node.op == "call_function" and node.name in self._unquantizable:
                 # The annotators pass over a node that has an annotation, and an empty one quantizes nothing.
                 node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(_annotated=True)
         return model

@@ -5,11 +5,9 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from xnnlower import runtime
@@ -50,7 +48,7 @@ def run(
     *,
     threads: int = 1,
     method: str = "forward",
-    data: Sequence[FilePath] = (),
+    data: FilePath | None = None,
     progress: Progress = no_progress,
 ) -> Run:
     """Run a method once, and save the results if `output` names a .npz or .npy file.
@@ -58,19 +56,17 @@ def run(
     A fully delegated file runs on our runtime, without torch. Any other runs on ExecuTorch's.
     """
     if output is not None:
-        check_writable(output, [pte, *data, *(inputs if isinstance(inputs, list | tuple) else [inputs])])
+        check_writable(output, [pte, data, inputs])
     notes: list[str] = []
     with reading_files():
         arguments = Signature.of(read_pte(pte), method).arguments(inputs, notes)
         try:
-            with runtime.load(pte, threads, method, data) as model:
+            with runtime.load(pte, threads, method, data or ()) as model:
                 engine, results = "xnnlower", model(*arguments)
-        except runtime.NotDelegatedError as error:
-            if data:
-                raise ToolError("a .ptd file can be used only with a fully delegated method") from error
+        except runtime.NotDelegatedError:
             progress("Running on ExecuTorch's runtime, since the file is not fully delegated")
             with StockProcess(threads) as process:
-                engine, results = "executorch", process.run(pte, arguments, method)
+                engine, results = "executorch", process.run(pte, arguments, method, data)
     arrays = {f"output_{number}": np.asarray(result) for number, result in enumerate(results) if result is not None}
     if output is not None:
         _save(arrays, output, notes)
@@ -84,7 +80,7 @@ def _save(arrays: dict[str, np.ndarray], path: FilePath, notes: list[str]) -> No
         raise ToolError(f"the model has {len(arrays)} outputs, and a .npy file holds one; name a .npz file")
     saved: dict[str, Any] = dict(arrays)
     for name, array in arrays.items():
-        if array.dtype == ml_dtypes.bfloat16:
+        if array.dtype.name == "bfloat16":
             notes.append(f"Saved {name} as float32, since numpy's files have no bfloat16.")
             saved[name] = array.astype(np.float32)
     with replacing(path) as file:

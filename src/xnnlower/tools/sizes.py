@@ -41,7 +41,7 @@ def at_other_sizes(program: ExportedProgram, arguments: Sequence[Any]) -> list[l
     Reusing the example's values keeps token ids and masks valid.
     """
     nodes = input_nodes(program)
-    ranges = {}
+    ranges: dict[sympy.Symbol, range] = {}
     for size in (size for node in nodes for size in _axes(node)):
         ranges |= _symbol_ranges(size, program)
     choices = [
@@ -68,6 +68,7 @@ def _axes(node: fx.Node) -> list[int | torch.SymInt]:
 def _symbol_ranges(size: int | torch.SymInt, program: ExportedProgram) -> dict[sympy.Symbol, range]:
     if not isinstance(size, torch.SymInt):
         return {}
+    assert size.node.shape_env is not None
     ranges = {}
     for symbol in size.node.expr.free_symbols:
         bounds = program.range_constraints[symbol]

@@ -34,14 +34,16 @@ class StockProcess:
         self._log = Path(self._folder.name, "log")
         self._child = self._start()
 
-    def run(self, pte: FilePath | bytes, arguments: Sequence[Any], method: str = "forward") -> list[Any]:
+    def run(
+        self, pte: FilePath | bytes, arguments: Sequence[Any], method: str = "forward", data: FilePath | None = None
+    ) -> list[Any]:
         """Load the method afresh, as a phone would, and call it once. Arguments and results are numpy arrays."""
         if isinstance(pte, bytes):
             path = Path(self._folder.name, "model.pte")
             path.unlink(missing_ok=True)  # The child may still have the last one mapped.
             path.write_bytes(pte)
             pte = path
-        return self._ask("run", os.path.abspath(pte), method, list(arguments))
+        return self._ask("run", os.path.abspath(pte), method, list(arguments), data and os.path.abspath(data))
 
     def time_again(self) -> float:
         """Repeat the last call, and return the seconds that it took in the child."""

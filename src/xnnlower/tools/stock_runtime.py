@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import executorch
-import executorch.kernels.quantized  # Importing registers the kernels for quantizing outside a delegate.
-from executorch.extension.pybindings import portable_lib
-from executorch.runtime import Runtime
+import executorch.kernels.quantized  # Loads torch, and registers the kernels for quantizing outside a delegate.
+
+# executorch.runtime wraps these bindings thinly, but imports the whole exporter, which triples the start-up time.
+from executorch.extension.pybindings import _C as bindings
 
 # executorch::runtime::set_option(const char*, Span<BackendOption>), which has no Python binding.
 _SET_OPTION = "_ZN10executorch7runtime10set_optionEPKcNS0_4SpanINS0_13BackendOptionEEE"
@@ -32,29 +33,30 @@ class LoadedMethod:
         self._method = program.load_method(method)
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        return list(self._method.execute(inputs))
+        return list(self._method(inputs))
 
 
-def load(path: str | os.PathLike[str], method: str = "forward") -> LoadedMethod:
+def load(path: str | os.PathLike[str], method: str = "forward", data: str | None = None) -> LoadedMethod:
     """Load from a file with XNNPACK's weight cache on, as the Android and Apple builds do.
 
     Loading from bytes, or without the cache, hides constants that would dangle on the device.
-    The cache stays on for the rest of the process.
+    The cache stays on for the rest of the process. `data` is a .ptd file, if weights were saved apart.
     """
-    runtime = Runtime.get()
     _enable_weight_cache()
-    return LoadedMethod(runtime.load_program(os.fspath(path)), method)
+    verification = bindings.Verification.InternalConsistency
+    program = bindings._load_program(os.fspath(path), program_verification=verification, data_path=data)
+    return LoadedMethod(program, method)
 
 
 def set_threads(count: int) -> None:
     """Resize the runtime's one thread pool. Call this before `load`: a loaded method keeps the old pool's address."""
-    if portable_lib._threadpool_get_thread_count() != count:
-        portable_lib._unsafe_reset_threadpool(count)
+    if bindings._threadpool_get_thread_count() != count:
+        bindings._unsafe_reset_threadpool(count)
 
 
 def kernel_names() -> set[str]:
     """The operators that can run outside a delegate, such as "aten::add.out"."""
-    return set(Runtime.get().operator_registry.operator_names)
+    return set(bindings._get_operator_names())
 
 
 def _enable_weight_cache() -> None:

@@ -18,11 +18,11 @@ from xnnlower.tools.timing import seconds_taken
 
 
 class Worker:
-    def run(self, path: str, name: str, arguments: list[Any]) -> list[Any]:
+    def run(self, path: str, name: str, arguments: list[Any], data: str | None) -> list[Any]:
         method = read_pte(path).methods[name]
         expected = [method.values[index] for index in method.inputs]
         self._inputs = [_laid_out(to_torch(given), value) for given, value in zip(arguments, expected, strict=True)]
-        self._method = stock_runtime.load(path, name)
+        self._method = stock_runtime.load(path, name, data)
         return [to_numpy(output) for output in self._method(*self._inputs)]
 
     def time_again(self) -> float:
@@ -37,13 +37,13 @@ def _laid_out(given: Any, expected: ProgramValue) -> Any:
 
 
 def serve(threads: int) -> None:
-    answers = os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Native code that prints must not garble the answers.
     stock_runtime.set_threads(threads)
     torch.set_num_threads(threads)
     worker = Worker()
-    while sys.stdin.buffer.peek(1):
-        request, arguments = pickle.load(sys.stdin.buffer)
+    while requests.peek(1):
+        request, arguments = pickle.load(requests)
         try:
             answer = getattr(worker, request)(*arguments), ""
         except Exception as error:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
+
+from xnnlower.runtime.dtypes import numpy_dtype
 
 
 def to_numpy(value: Any) -> Any:
@@ -14,7 +15,7 @@ def to_numpy(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if value.dtype is torch.bfloat16:
-        return value.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+        return value.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
     return value.numpy(force=True)
 
 
@@ -23,6 +24,6 @@ def to_torch(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     copy = value.copy(order="C")
-    if copy.dtype == ml_dtypes.bfloat16:
+    if copy.dtype.name == "bfloat16":
         return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(copy)

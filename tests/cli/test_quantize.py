@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.export import Dim
+
+from tests.cli import models
+from xnnlower import tools
+from xnnlower.tools.calibration import calibration_samples
+
+pytestmark = pytest.mark.usefixtures("one_process")
+
+WEIGHT_TYPES = {"static": {"qcint8"}, "dynamic": {"qcint8"}, "int4": {"qbint4"}}
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    """Saved with keyword inputs, a padded mask and a dynamic length."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    module = transformers.BertModel(transformers.BertConfig(vocab_size=50, **sizes)).eval()
+    inputs = {"input_ids": torch.randint(50, (1, 6)), "attention_mask": torch.tensor([[1, 1, 1, 1, 0, 0]])}
+    length = Dim("length", min=2, max=12)
+    shapes = {name: {1: length} for name in inputs}
+    path = tmp_path_factory.mktemp("bert") / "bert.pt2"
+    torch.export.save(torch.export.export(module, (), inputs, dynamic_shapes=shapes), path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    """Its layers call addmm, and its attention adds a mask that holds the lowest float."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "n_embd": 64, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, use_cache=False, attn_implementation="eager")
+    return torch.export.export(transformers.GPT2Model(config).eval(), (torch.randint(50, (1, 6)),))
+
+
+@pytest.mark.parametrize(("model", "scheme"), [*(("bert", scheme) for scheme in WEIGHT_TYPES), ("gpt2", "static")])
+def test_hugging_face_models_quantize(request, tmp_path, model, scheme):
+    report = tools.lower(request.getfixturevalue(model), tmp_path / "out.pte", quantize=scheme)
+    assert len(report.verification.checks) == (4 if model == "bert" else 1)
+    assert 0 < report.verification.quantization_error < (0.3 if scheme == "int4" else 0.1)
+    weights = tools.inspect(tmp_path / "out.pte").weights
+    matrices = [weight for weight in weights if weight.used_by == "FullyConnected" and len(weight.shape) == 2]
+    layers = [weight for weight in matrices if min(weight.shape) >= 64]
+    assert len(layers) >= 4 and {weight.datatype for weight in layers} == WEIGHT_TYPES[scheme]
+    assert all(weight.module for weight in layers)
+
+
+def test_calibration_data_sets_the_ranges(xnnlower):
+    model = "tests.cli.models:gated"
+    loud = 20 * np.random.default_rng(0).standard_normal((6, 4))
+    np.save("loud.npy", loud)
+    np.save("one.npy", loud[:2])
+    command = "lower", model, "-o", "out.pte", "--quantize", "static", "--json"
+    assert "Calibrated on one set of inputs" in xnnlower(*command).stderr
+    clipped = xnnlower("verify", model, "out.pte", "--inputs", "one.npy", "--json")
+    assert "3 calibration sample" in xnnlower(*command, "--calibration", "loud.npy").stderr
+    calibrated = xnnlower("verify", model, "out.pte", "--inputs", "one.npy", "--json")
+    assert (clipped.status, calibrated.status) == (1, 0)
+    assert "The file is quantized and the model is not" in calibrated.stderr
+
+
+@pytest.mark.parametrize(
+    ("shapes", "count"), [([(2, 3, 8, 8)], 1), ([(4, 2, 3, 8, 8)], 4), ([(5, 3, 8, 8)], 3), ([(2, 3, 8, 8)] * 3, 3)]
+)
+def test_calibration_files_hold_samples_stacked_joined_or_apart(tmp_path, shapes, count):
+    np.savez(tmp_path / "data.npz", *map(np.ones, shapes))
+    samples = calibration_samples(torch.export.export(*models.cnn()), tmp_path / "data.npz", [])
+    assert [sample[0].shape for sample in samples] == [(2, 3, 8, 8)] * count
+
+
+def test_model_with_nothing_to_quantize_is_an_error(xnnlower):
+    assert "no float32 linear layer" in xnnlower("explain", "tests.cli.models:running_sum", "--quantize", "int4").error

@@ -1,0 +1,77 @@
+import dataclasses
+
+import pytest
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from torch import nn
+
+from tests.cli import models
+from xnnlower import tools
+from xnnlower.backend.operators.registry import CONFIGS, aten
+from xnnlower.tools.comparing import compare
+
+pytestmark = pytest.mark.usefixtures("one_process")
+
+
+@pytest.fixture
+def sigmoid_lowered_as_negation(monkeypatch):
+    wrong = dataclasses.replace(CONFIGS[aten.sigmoid.default], visitor=CONFIGS[aten.neg.default].visitor)
+    monkeypatch.setitem(CONFIGS, aten.sigmoid.default, wrong)
+
+
+def test_names_the_node_of_a_wrong_lowering(xnnlower, sigmoid_lowered_as_negation):
+    outcome = xnnlower("verify", "tests.cli.models:gated")
+    assert outcome.status == 1
+    assert "The first node that diverges is sigmoid (aten.sigmoid.default)" in outcome.stdout
+    assert "gate = torch.sigmoid(hidden)" in outcome.stdout
+
+
+def test_wrong_quantized_lowering_is_located_and_not_written(tmp_path, sigmoid_lowered_as_negation):
+    with pytest.raises(tools.CheckFailed) as failure:
+        tools.lower(models.gated(), tmp_path / "out.pte", quantize="static")
+    assert failure.value.report.divergence.op == "aten.sigmoid.default"
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_file_is_checked_against_its_model(xnnlower, files):
+    outcome = xnnlower("verify", files / "difference.pt2", "--json", files / "difference.pte")
+    assert outcome.status == 0 and outcome.json["passed"] and len(outcome.json["checks"]) == 4
+
+
+def test_file_with_other_weights_blames_no_node(files):
+    module, inputs = models.cnn()
+    nn.init.ones_(module[-1].bias)
+    report = tools.verify((module, inputs), files / "cnn.pte")
+    assert not report.passed and report.divergence is None
+    assert "other weights" in report.notes[0]
+
+
+def test_native_crash_is_reported(xnnlower, tmp_path):
+    """The stock partitioner's PReLU reads a constant that the weight cache has freed."""
+    program = torch.export.export(nn.Sequential(nn.Conv2d(3, 8, 3), nn.PReLU(8)).eval(), (torch.randn(1, 3, 8, 8),))
+    stock = to_edge_transform_and_lower(program, partitioner=[StockPartitioner()]).to_executorch()
+    (tmp_path / "stock.pte").write_bytes(stock.buffer)
+    torch.export.save(program, tmp_path / "prelu.pt2")
+    outcome = xnnlower("verify", "prelu.pt2", "stock.pte", "--json")
+    assert outcome.status == 1
+    assert outcome.json["checks"] == [
+        {"input_shapes": [[1, 3, 8, 8]], "error": None, "problem": "ExecuTorch's runtime crashed (SIGSEGV)"}
+    ]
+    assert "A fresh lowering of the model passes" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("result", "expected", "problem"),
+    [
+        ([1.0, float("nan"), float("-inf")], [1.0, float("nan"), float("-inf")], ""),
+        ([float("nan"), 1.0], [1.0, 1.0], "NaN or infinity"),
+        ([1.0, 1.0], [float("inf"), 1.0], "NaN or infinity"),
+        ([100.0, 1.0], [100.0, 2.0], "off by 0.01"),
+        ([1, 2], [1, 3], "off by 0.5"),
+        ([[1.0]], [1.0], "float64[1, 1], and in eager float64[1]"),
+    ],
+)
+def test_comparison(result, expected, problem):
+    _, found = compare([result], [expected], 1e-4)
+    assert problem in found and bool(found) == bool(problem)
