@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from xnnlower.backend.ir import FLOAT, Node
+from xnnlower.backend.ir import Node
 from xnnlower.backend.passes.int8 import channel_scales, fits_int4
 from xnnlower.backend.passes.operands import bias_of, filter_of, output_axis
-from xnnlower.backend.weights import raw_bytes, spread
+from xnnlower.backend.weights import Weights, raw_bytes, spread
 from xnnlower.serialization.graph import Datatype, Named, Op, PerChannel, PerGroup, PerTensor, Quantization, Value
 
-_FLOATS = {torch.float32: Datatype.FP32, torch.float16: Datatype.FP16, torch.bfloat16: Datatype.BF16}
+_FLOATS = {torch.float32: Datatype.FP32, torch.float16: Datatype.FP16}
 
 
 class Stored(NamedTuple):
@@ -35,8 +35,7 @@ class Packer:
         use = repr((layer.op, layer.params, layer.flags, transposed, source, layer.type, layer.inputs[1].shape))
         tag = filter.external_tag
         if filter.scales is None or layer.op is Op.BatchMatrixMultiply:
-            half_is_legal = layer.op is not Op.BatchMatrixMultiply and filter.values.dtype == torch.float16
-            values = filter.values if half_is_legal or source != FLOAT else filter.real()
+            values = filter.real() if layer.op is Op.BatchMatrixMultiply else _as_stored(filter)
             values = values.T if transposed else values
             results = [self._value(_FLOATS[values.dtype], values, values.shape, use, tag)]
             if bias is not None:
@@ -84,6 +83,20 @@ class Packer:
         key = hashlib.sha256(digest + repr((use, tag)).encode()).hexdigest()[:32]
         self.named_data[key] = Stored(self._by_digest.setdefault(digest, data), tag)
         return Named(key, len(data))
+
+
+def _as_stored(filter: Weights) -> torch.Tensor:
+    """float16 stays, and bfloat16 becomes it where that loses nothing that float32 arithmetic would keep.
+
+    XNNPACK's own bfloat16 linear crashes the stock runtime at load on a CPU without a kernel for it.
+    """
+    if not filter.is_half:
+        return filter.real()
+    half = filter.values.half()
+    fits = (
+        filter.values.dtype == torch.float16 or (half - filter.real()).abs().max() <= filter.real().abs().max() / 2**20
+    )
+    return half if fits else filter.real()
 
 
 def _nibbles(values: torch.Tensor) -> torch.Tensor:

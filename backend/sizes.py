@@ -126,8 +126,15 @@ def size_of(size: int | torch.SymInt) -> Size:
 @functools.lru_cache(maxsize=4096)
 def _sample(expression: Any, symbols: tuple[tuple[Any, int, int, int], ...]) -> Size:
     columns = {symbol: _sample_points(str(symbol), *limits) for symbol, *limits in symbols}
-    points = ({symbol: column[i] for symbol, column in columns.items()} for i in range(_SAMPLES))
-    return _from_samples(tuple(int(sympy_interp(PythonReferenceAnalysis, point, expression)) for point in points))
+    samples: list[int] = []
+    for i in range(_SAMPLES):
+        point = {symbol: column[i] for symbol, column in columns.items()}
+        try:
+            samples.append(int(sympy_interp(PythonReferenceAnalysis, point, expression)))
+        except ZeroDivisionError:
+            # The program's guards exclude this point.
+            samples.append(samples[0])
+    return _from_samples(tuple(samples))
 
 
 def _sample_points(name: str, hint: int, lower: int, upper: int) -> list[int]:

@@ -125,8 +125,8 @@ def assert_matches(results, expected, tolerance=1e-5):
 def check(model, *inputs, dynamic=None, others=(), outside=(), delegates=1, tolerance=1e-5, **options):
     """Lower, assert what was delegated, and compare with eager at the example and at `others`."""
     lowered = lower(export(model, inputs, dynamic), **options)
-    left = sorted({name.split(".")[1] for name in lowered.outside})
-    assert left == sorted(outside), [str(refusal) for refusal in lowered.report]
+    left = sorted({name.split(".")[-2] for name in lowered.outside})
+    assert left == sorted(outside), (left, [refusal.reason for refusal in lowered.report])
     assert len(lowered.graphs) == delegates
     runners = [load_stock(lowered.pte)] + ([] if outside else [load_ours(lowered.pte)])
     for sample in (inputs, *others):

@@ -76,6 +76,8 @@ def reshape(source: Node, shape: Sequence[Size]) -> Node:
     if shape == source.shape:
         return source
     check_reshape(source.shape, shape)
+    if source.is_constant and count_varying(shape):
+        raise NeedsStaticSize("it has a constant operand along a dynamic axis")
     return Node(Op.StaticReshape, (source,), shape, type=source.type)
 
 

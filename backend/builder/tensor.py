@@ -228,7 +228,7 @@ class Tensor:
 
 
 def _repeat(node: Node, axis: int, times: Size) -> Node:
-    if times in CONCATENATE_BY_COUNT and not node.is_constant and any(size != 1 for size in node.shape[axis + 1 :]):
+    if times in CONCATENATE_BY_COUNT and not node.is_constant:
         return nodes.concatenate([node] * largest(times), axis)
     zeros = nodes.reshape(nodes.zeros(times), replaced((1,) * node.rank, axis, times))
     return nodes.convert(nodes.binary(Op.Add, nodes.convert(node, FLOAT), zeros), node.type)

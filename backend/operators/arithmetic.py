@@ -95,11 +95,16 @@ def divide_rounded(x: Operand, other: Operand, rounding_mode: str | None) -> Ten
 
 @lowers(aten.log1p.default)
 def log1p(x: Tensor) -> Tensor:
-    # The second term restores what rounding 1 + x loses of a small x.
+    # Log is accurate only absolutely. One Newton step on tanh(y / 2) = x / (2 + x) recovers a small result's digits.
     small = clamp(x, -0.5, 1)
-    rounded = add(small, 1.0)
-    lost = divide(subtract(small, subtract(rounded, 1.0)), rounded)
-    return add(unary(Op.Log, add(x, 1.0)), lost)
+    estimate = unary(Op.Tanh, multiply(unary(Op.Log, add(small, 1.0)), 0.5))
+    error = subtract(divide(small, add(small, 2.0)), estimate)
+    return add(unary(Op.Log, add(x, 1.0)), multiply(error, 2.0))
+
+
+@lowers(aten.expm1.default)
+def expm1(x: Tensor) -> Tensor:
+    return multiply(unary(Op.Tanh, multiply(x, 0.5)), add(unary(Op.Exp, x), 1.0))
 
 
 @lowers(aten.clamp.default, aten.clamp.Tensor, traits=NATIVE)

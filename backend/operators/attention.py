@@ -48,9 +48,19 @@ def _prepared(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     These nodes depend on the mask alone, so layers that share a mask share them.
     """
     mask = mask if mask.rank else mask.unsqueeze(0)
-    is_open = mask if dtype == torch.bool else clamp(add(multiply(mask, 0.5), FLOAT_MAX), 0, 1)
-    row_is_open = is_positive(mean(is_open, [mask.rank - 1]))
-    if dtype == torch.bool:
-        return multiply(multiply(subtract(mask, row_is_open), FLOAT_MAX), 2.0), row_is_open
-    floor = multiply(multiply(row_is_open, -FLOAT_MAX), 2.0)
-    return maximum(mask, floor), row_is_open
+    if dtype != torch.bool:
+        return without_closed_rows(mask)
+    row_is_open = is_positive(mean(mask, [mask.rank - 1]))
+    return _infinite(subtract(row_is_open, mask)), row_is_open
+
+
+def without_closed_rows(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores with zeros for each row that is wholly -inf, and 1 for each row that is not."""
+    is_open = clamp(add(multiply(scores, 0.5), FLOAT_MAX), 0, 1)
+    row_is_open = is_positive(mean(is_open, [scores.rank - 1]))
+    return maximum(scores, _infinite(row_is_open)), row_is_open
+
+
+def _infinite(condition: Tensor) -> Tensor:
+    """-inf for 1 and zero for 0. Multiplying by infinity would make NaN of the zeros."""
+    return multiply(multiply(condition, -FLOAT_MAX), 2.0)

@@ -9,12 +9,13 @@ from torch import fx
 from torch._ops import OpOverload
 
 from xnnlower.backend.builder import nodes
-from xnnlower.backend.builder.elementwise import FLOAT_MAX, Operand, clamp, maximum, minimum, subtract, unary
+from xnnlower.backend.builder.elementwise import Operand, maximum, minimum, subtract, unary
 from xnnlower.backend.builder.logic import difference, is_nonzero, is_positive, negation, select
 from xnnlower.backend.builder.reductions import mean
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.calls import arguments_of, target_of, value_of
 from xnnlower.backend.operators.arguments import Result, axes_of
+from xnnlower.backend.operators.attention import without_closed_rows
 from xnnlower.backend.operators.registry import Call, Constraint, Trait, aten, config_of, has_trait, lowers
 from xnnlower.serialization.graph import Op
 
@@ -91,9 +92,12 @@ def _may_be_nan(node: fx.Node, call: Call, depth: int = _NAN_SEARCH_DEPTH) -> bo
         ):
             return True
     elementwise = torch.Tag.pointwise in target.tags or has_trait(node, Trait.MOVES)
-    if elementwise and config_of(node) is None:
-        return True
-    return elementwise and any(_may_be_nan(source, call, depth - 1) for source in _float_inputs(node))
+    config = config_of(node)
+    if not elementwise or config is None:
+        return elementwise
+    # An operand that only lends its shape, as to full_like, does not count.
+    shape_only = arguments.get("x") if "x" in config.ignored else None
+    return any(_may_be_nan(source, call, depth - 1) for source in _float_inputs(node) if source is not shape_only)
 
 
 def _float_inputs(node: fx.Node) -> list[fx.Node]:
@@ -123,4 +127,5 @@ def _without_empty_rows(branch: Operand) -> Operand:
     """Attention code selects after softmax to hide the NaN of fully masked rows, so those rows must not be NaN."""
     if not isinstance(branch, Tensor) or branch.node.op is not Op.Softmax:
         return branch
-    return branch.over(nodes.unary(Op.Softmax, clamp(Tensor.of(branch.node.source), low=-FLOAT_MAX).node))
+    scores, _ = without_closed_rows(Tensor.of(branch.node.source))
+    return branch.over(nodes.unary(Op.Softmax, scores.contiguous()))

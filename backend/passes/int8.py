@@ -112,7 +112,7 @@ def quantize_single_input(node: Node, readers: Readers) -> Node | None:
         convolution = averaging_convolution(inner, quantized=True)
         return convolution and node.reading(convolution)
     if inner.op is Op.StaticResizeBilinear2D and source.type != node.type:
-        return None
+        return _requantized(inner.reading(source, type=source.type), node.type)
     if inner.op is Op.LeakyReLU and not 2**-7 <= inner.params.negative_slope * _scale(source) / _scale(node) <= 2**6:
         return None
     return inner.reading(source, type=node.type)

@@ -11,7 +11,7 @@ import math
 import torch
 
 from xnnlower.backend.builder import nodes
-from xnnlower.backend.ir import BFLOAT, FLOAT, HALF, MOVEMENT, Node, Type, Virtual
+from xnnlower.backend.ir import FLOAT, HALF, MOVEMENT, Node, Type, Virtual
 from xnnlower.backend.passes.operands import constant_of, filter_of, is_widening
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.sizes import count_varying
@@ -85,12 +85,4 @@ def _fits_half(node: Node) -> bool:
     return node.params.scales is None and (peak == 0 or math.ldexp(1, -14) <= peak <= _HALF_MAX)
 
 
-@rule(Op.FullyConnected)
-def run_linear_in_bfloat16(node: Node, readers: Readers) -> Node | None:
-    filter = filter_of(node)
-    if node.precision != BFLOAT or node.source.type != FLOAT or filter.values.dtype != torch.bfloat16:
-        return None
-    return node.but(inputs=(nodes.convert(node.source, BFLOAT), nodes.constant(filter, BFLOAT), *node.inputs[2:]))
-
-
-RULES = [cancel_round_trip, widen_later, narrow_earlier, run_in_half, run_linear_in_bfloat16]
+RULES = [cancel_round_trip, widen_later, narrow_earlier, run_in_half]

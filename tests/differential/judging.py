@@ -43,6 +43,10 @@ def judge(descriptions):
     except Exception:
         _blame_executorch(program, graphs, samples)
         raise
+    if [node.meta["val"].dtype for node in edge.exported_program().graph.output_node().args[0]] != [
+        output.dtype for output in together(*example)
+    ]:
+        raise NotOurs("ExecuTorch promotes a 0-d float16 tensor that meets a scalar")
     try:
         for optimize in (True, False):
             lowered = summarize(copy.deepcopy(edge).to_backend(XnnpackPartitioner(optimize=optimize)))
@@ -52,6 +56,8 @@ def judge(descriptions):
                 _compare(load_ours(lowered.pte), graphs, samples)
     except Exception as error:
         if partly and not _raised_by_us(error):
+            if "error 0x12" in str(error) and _mixes_dim_orders(edge):
+                raise NotOurs("ExecuTorch's own kernels want one dim order for their input and output") from error
             _blame_executorch(program, graphs, samples)
         raise
 
@@ -63,6 +69,13 @@ def _to_edge(program, preserving):
         program = XnnpackPartitioner().transform_for_pre_decomposition(program)
         preserved, _ = XnnpackPartitioner().ops_to_not_decompose(program)
     return to_edge(program, compile_config=EdgeCompileConfig(**UNCHECKED, preserve_ops=preserved))
+
+
+def _mixes_dim_orders(edge):
+    nodes = (
+        node for node in edge.exported_program().graph.nodes if "cumsum" in node.name and node.op == "call_function"
+    )
+    return any(node.meta["val"].stride() != node.args[0].meta["val"].stride() for node in nodes)
 
 
 def _raised_by_us(error):

@@ -1,0 +1,86 @@
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+from tests.lowering import Model, check, each, with_statistics
+
+FLOWS = ["transform", "to_backend"]
+
+
+def check_at(model, shape, ranges, **options):
+    """`ranges` gives each dynamic axis its bounds. Runs at both of them and between."""
+    dynamic = [{axis: Dim(f"axis{axis}", min=low, max=high) for axis, (low, high) in ranges.items()}]
+    picks = [min, max, lambda bounds: sum(bounds) // 2 + 1]
+    others = [[pick(ranges[axis]) if axis in ranges else size for axis, size in enumerate(shape)] for pick in picks]
+    return check(model, torch.randn(shape), dynamic=dynamic, others=[(torch.randn(s),) for s in others], **options)
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_batch(flow):
+    def model(m, x):
+        tokens = m.patches(x).flatten(2).transpose(1, 2)
+        tokens = torch.cat([m.token.expand(x.shape[0], -1, -1), tokens], 1)
+        return m.layer(tokens)[:, 0], m.head(x.flatten(1))
+
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    parts = {"patches": nn.Conv2d(3, 8, 2, 2), "token": torch.randn(1, 1, 8), "layer": layer, "head": nn.Linear(48, 3)}
+    check_at(Model(model, **parts), (3, 3, 4, 4), {0: (1, 9)}, flow=flow)
+
+
+@pytest.mark.parametrize("flow", FLOWS)
+def test_sequence_length(flow):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    check_at(Model(lambda m, x: m.layer(x), layer=layer), (1, 5, 8), {1: (2, 40)}, flow=flow)
+
+
+def test_causal_attention_and_reductions_follow_the_length():
+    model = each(
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        lambda x: x.mean(2, dtype=torch.float32),
+        lambda x: x.sum(2) + x.amax(2) + x.var(2),
+        lambda x: x.log_softmax(2),
+        lambda x: torch.cat([x[:, :, 1:], x[:, :, :2], torch.ones_like(x)], 2),
+    )
+    check_at(model, (2, 3, 6, 4), {2: (3, 70)})
+
+
+def test_height_and_width():
+    body = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.SiLU()),
+        *(nn.Conv2d(8, 8, 7, padding=3, groups=8), nn.InstanceNorm2d(8), nn.ConvTranspose2d(8, 4, 2, 2)),
+    )
+
+    def model(m, x):
+        y = m.body(x)
+        normed = F.layer_norm(y.permute(0, 2, 3, 1), (4,))
+        return (
+            y * y.mean((2, 3), keepdim=True),
+            normed,
+            y.softmax(1),
+            y.flatten(2),
+            F.interpolate(y, (5, 6), mode="bilinear"),
+        )
+
+    check_at(with_statistics(Model(model, body=body)), (2, 3, 10, 12), {2: (8, 30), 3: (6, 21)})
+
+
+def test_batch_and_length_together():
+    model = Model(lambda m, x: m.norm(m.layer(x) + x).mean(1), layer=nn.Linear(8, 8), norm=nn.LayerNorm(8))
+    check_at(model, (3, 5, 8), {0: (1, 4), 1: (2, 9)})
+
+
+@pytest.mark.parametrize(
+    ("function", "operator"),
+    [
+        (lambda x: x[:, -1], "select_copy"),
+        (lambda x: x[:, :-1], "slice_copy"),
+        (lambda x: x.unflatten(2, (2, 4)), "view_copy"),
+    ],
+)
+def test_only_the_inexpressible_node_is_declined(function, operator):
+    model = Model(lambda x: function(x.sigmoid()).tanh())
+    lowered = check_at(model, (3, 5, 8), {0: (2, 4), 1: (3, 9)}, outside=[operator], delegates=2)
+    (refusal,) = lowered.report
+    assert "axis 1" in refusal.reason

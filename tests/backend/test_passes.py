@@ -1,0 +1,152 @@
+"""Each rule fires, keeps the result, and leaves alone a value that something else reads.
+
+A case is a function that returns the value in the middle of the pattern, and the pattern's result.
+"""
+
+import collections
+import dataclasses
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tests.backend.test_quantization import decomposed, fake_quantized
+from tests.lowering import check
+from xnnlower.backend.passes import pipeline, rewriter
+
+generator = torch.Generator().manual_seed(0)
+
+
+def constant(*shape):
+    return torch.randn(shape, generator=generator)
+
+
+FILTER, POINTWISE, MATRIX, VECTOR = constant(8, 8, 3, 3), constant(2, 8, 1, 1), constant(96, 8), constant(8)
+DEPTHWISE, PATCHES, RAGGED = constant(8, 1, 7, 7), constant(4, 8, 4, 4), constant(58, 64)
+CHANNELS = VECTOR[:, None, None]
+INTEGERS = (FILTER * 30).to(torch.int8)
+
+
+def convolved(x):
+    return F.conv2d(x, FILTER)
+
+
+def quantized_filter():
+    return decomposed.dequantize_per_tensor(INTEGERS, 0.01, 0, -127, 127, torch.int8)
+
+
+def dynamic(x):
+    parameters = *decomposed.choose_qparams.tensor(x, -128, 127, 1e-4, torch.int8), -128, 127, torch.int8
+    return decomposed.dequantize_per_tensor.tensor(decomposed.quantize_per_tensor.tensor(x, *parameters), *parameters)
+
+
+def q(x, scale=0.04):
+    return fake_quantized(x, scale)
+
+
+@dataclasses.dataclass
+class Case:
+    first: object
+    second: object
+    shared_too: bool = False  # The rule repeats no work when the middle value has another reader.
+    shape: tuple = (1, 8, 8, 8)
+    tolerance: float = 1e-5
+    dtype: torch.dtype = torch.float32
+
+
+CASES = {
+    "constant_last": Case(torch.tanh, lambda y: VECTOR * y, True),
+    "subtract_as_add": Case(torch.tanh, lambda y: y - VECTOR, True),
+    "shrink_repeated_constant": Case(torch.tanh, lambda y: y + VECTOR.repeat(8, 1), True),
+    "drop_neutral_operand": Case(torch.tanh, lambda y: y * 1.0, True),
+    "limit_as_clamp": Case(torch.tanh, lambda y: torch.minimum(y, torch.tensor(0.2)), True),
+    "fuse_clamp": Case(convolved, F.relu6),
+    "square": Case(torch.tanh, lambda y: y * y, True),
+    "cancel_negations": Case(torch.neg, torch.neg, True),
+    "merge_factors": Case(lambda x: x * 3, lambda y: y * VECTOR),
+    "move_scalar_toward_weights": Case(lambda x: x[..., :4] @ x[..., :4, :], lambda y: y * 0.25),
+    "divide_product_by_multiplying": Case(convolved, lambda y: y / 3, True),
+    "recognize_hardswish": Case(lambda x: x * F.relu6(x + 3), lambda y: y / 6),
+    "fold_shift_into_bias": Case(convolved, lambda y: y + CHANNELS),
+    "fold_scale_into_filter": Case(convolved, lambda y: y * CHANNELS),
+    "fold_affine_into_next_filter": Case(lambda x: F.layer_norm(x, (8,), VECTOR, VECTOR), lambda y: F.linear(y, MATRIX)),
+    "fold_padding_into_convolution": Case(lambda x: F.pad(convolved(x), (1, 2, 0, 1)), convolved, True),
+    "pool_before_linear": Case(lambda x: F.conv2d(x, POINTWISE, VECTOR[:2]), lambda y: F.avg_pool2d(y, 2)),
+    "narrow_channels_before_pooling": Case(
+        lambda x: F.avg_pool2d(convolved(x), 3, 1, 1), lambda y: F.conv2d(y, POINTWISE, VECTOR[:2]).relu()
+    ),
+    "merge_reshapes": Case(lambda x: x.flatten(2).expand(2, 8, 64), lambda y: y.flatten(0, 1).softmax(1) + 0.5, True),
+    "broadcast_instead_of_reshaping": Case(lambda x: x.flatten(0, 2).softmax(1), lambda y: y + y.flatten()[:8], True),
+    "merge_transposes": Case(lambda x: x.permute(0, 2, 1, 3)[..., :8], lambda y: F.conv2d(y, PATCHES, stride=4), True),
+    "merge_slices": Case(lambda x: x[:, 1:], lambda y: y[:, 2:5, 1:], True),
+    "merge_pads": Case(lambda x: F.pad(x, (1, 0)), lambda y: F.pad(y, (0, 0, 2, 0))),
+    "slice_inside_one_part": Case(lambda x: torch.cat([x, x.tanh()], 1), lambda y: y[:, 9:12], True),
+    "flatten_concatenations": Case(lambda x: torch.cat([x, x.tanh()], 1), lambda y: torch.cat([y, y[:, :0].new_ones(1, 1, 8, 8)], 1)),
+    "rejoin_adjacent_slices": Case(torch.tanh, lambda y: torch.cat([y[:, :2], y[:, 2:5], y[:, 6:]], 1), True),
+    "split_fused_linear": Case(lambda x: F.linear(x, MATRIX), lambda y: y[..., :32] * y[..., 32:64] + y[..., 64:]),
+    "embed_patches_by_linear": Case(torch.tanh, lambda y: F.conv2d(y, PATCHES, VECTOR[:4], stride=4), True),
+    "split_large_depthwise": Case(torch.tanh, lambda y: F.conv2d(y, DEPTHWISE, VECTOR, 2, 3, groups=8).relu(), True),
+    "average_padded_image_by_convolution": Case(convolved, lambda y: F.avg_pool2d(y, 3, 2, 1), True),
+    "scale_and_shift_in_one_pass": Case(lambda x: x * VECTOR, lambda y: (y + VECTOR).relu()),
+    "average_last_axis_by_linear": Case(torch.tanh, lambda y: y.mean(-1), True),
+    "avoid_narrow_kernel": Case(lambda x: x.flatten(2), lambda y: F.linear(y, RAGGED), True),
+    "attend_in_blocks": Case(lambda x: (x @ x.mT + x[..., :1]).softmax(-1), lambda y: y @ y.new_ones(900, 2).cumsum(0).expand(1, 2, -1, -1).mul(VECTOR[:2, None, None]), shape=(1, 2, 900, 4)),
+    "cancel_round_trip": Case(lambda x: q(x), lambda y: q(y[:, 1:]), True),
+    "widen_later": Case(q, lambda y: y[:, 1:].tanh(), True),
+    "narrow_earlier": Case(lambda x: torch.cat([x.tanh(), x], 1), q, tolerance=3e-2),
+    "run_in_half": Case(torch.tanh, torch.sigmoid, True, tolerance=1e-2, dtype=torch.float16),
+    "quantize_layer": Case(lambda x: F.conv2d(q(x), quantized_filter()), lambda y: q(y, 0.1), tolerance=3e-2),
+    "quantize_arithmetic": Case(lambda x: q(x) + q(x, 0.05), lambda y: q(y, 0.07), tolerance=3e-2),
+    "clamp_after_quantizing": Case(F.relu, q, tolerance=3e-2),
+    "quantize_single_input": Case(lambda x: q(x).tanh(), lambda y: q(y, 0.01), tolerance=3e-2),
+    "quantize_dynamically_later": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
+    "quantize_layer_dynamically": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
+}  # fmt: skip
+
+
+@pytest.fixture
+def fired(monkeypatch):
+    counts = collections.Counter()
+
+    def counted(rule):
+        def apply(node, readers):
+            result = rule.apply(node, readers)
+            counts[rule.apply.__name__] += result is not None
+            return result
+
+        return rewriter.Rule(rule.ops, apply)
+
+    def rewrite(outputs, rules, **options):
+        return rewriter.rewrite(outputs, list(map(counted, rules)), **options)
+
+    monkeypatch.setattr(pipeline, "rewrite", rewrite)
+    return counts
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rule(name, fired):
+    case = CASES[name]
+    x = torch.randn(case.shape, dtype=case.dtype)
+    check(lambda x: case.second(case.first(x)), x, tolerance=case.tolerance)
+    assert fired[name]
+    fired.clear()
+    check(lambda x: (middle := case.first(x), case.second(middle)), x, tolerance=case.tolerance)
+    assert case.shared_too or not fired[name]
+
+
+def test_equal_nodes_merge_and_unread_ones_go():
+    assert check(lambda x: (x.tanh() + x.tanh(), x.exp() + x)[0], torch.randn(3)).ops == {"Tanh": 1, "Add": 1}
+
+
+def test_a_shift_that_cancels_a_large_mean_is_not_folded():
+    check(lambda x: F.linear(x - 10_000, MATRIX), torch.randn(4, 8) + 10_000)
+
+
+def test_results_are_the_same_without_passes():
+    def model(x):
+        return F.avg_pool2d(
+            F.conv2d(F.layer_norm(x, (8,), VECTOR), DEPTHWISE, VECTOR, padding=3, groups=8).relu(), 3, 1, 1
+        )
+
+    x = torch.randn(1, 8, 8, 8)
+    assert check(model, x, optimize=False).ops != check(model, x).ops

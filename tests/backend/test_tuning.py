@@ -1,0 +1,98 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from tests.lowering import Model, check, export, lower
+from xnnlower.backend.tuning import tuner
+from xnnlower.backend.tuning.measuring import TOLERANCE
+
+
+def layers():
+    convolutions = [
+        nn.Conv2d(32, 24, 3, padding=1),
+        nn.Conv2d(32, 16, 3, bias=False),
+        nn.Conv2d(32, 24, (1, 3), padding=(1, 2)),
+        nn.Conv2d(32, 24, (5, 3), (2, 3), (2, 0)),
+        nn.Conv2d(32, 24, 3, 1, 3, 2),
+        nn.Conv2d(32, 200, 1, 2),
+        nn.Conv2d(32, 40, 1),
+    ]
+    return Model(lambda m, x: [layer(x).relu() for layer in m.layers], layers=nn.ModuleList(convolutions))
+
+
+def image(batch=2):
+    return torch.randn(batch, 32, 13, 18)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "new folder" / "tuning.json"
+
+
+def favour(monkeypatch, name):
+    """Stands in for the clock, which no test may depend on."""
+    monkeypatch.setattr(tuner, "measure", lambda built, *_: {each: 1.0 if each == name else 9.0 for each in built})
+
+
+@pytest.mark.parametrize("name", tuner.CANDIDATES)
+def test_every_candidate_matches_eager(name, monkeypatch, cache):
+    favour(monkeypatch, name)
+    monkeypatch.setattr(tuner, "_MOST_GROWTH", 10)
+    model, dynamic = layers(), [{0: torch.export.Dim("batch", max=3)}]
+    options = {"dynamic": dynamic, "others": [(image(1),), (image(3),)], "tolerance": TOLERANCE}
+    tuned = check(model, image(), tune=True, tuning_cache=cache, **options)
+    assert tuned.ops != lower(export(model, [image()], dynamic)).ops
+
+
+def test_file_growth_is_limited(monkeypatch, cache):
+    favour(monkeypatch, "winograd 4")
+    program = export(nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1) for _ in range(8))), [image()])
+    plain, tuned = lower(program), lower(program, tune=True, tuning_cache=cache)
+    assert 0 < tuned.ops["Conv2d"] < 8
+    assert len(tuned.pte) < 2.3 * len(plain.pte)
+
+
+def test_a_candidate_that_is_barely_ahead_is_not_taken(monkeypatch, cache):
+    monkeypatch.setattr(tuner, "measure", lambda *_: {"direct": 1.0, "one product": 0.97})
+    assert lower(export(nn.Conv2d(32, 32, 3), [image()]), tune=True, tuning_cache=cache).ops["Conv2d"] == 1
+
+
+def test_an_unsound_candidate_is_dropped(monkeypatch, cache):
+    wrong = tuner.Candidate(tuner.Op.Conv2d, lambda layer: layer.but(inputs=layer.inputs[:2]))
+    monkeypatch.setitem(tuner.CANDIDATES, "without bias", wrong)
+    check(nn.Conv2d(32, 32, 3), image(), tune=True, tuning_cache=cache, tolerance=TOLERANCE)
+    assert "one product" in cache.read_text()
+    assert "without bias" not in cache.read_text()
+
+
+def test_second_export_measures_nothing_and_gives_the_same_bytes(monkeypatch, cache):
+    program = export(layers(), [image()])
+    first = lower(program, tune=True, tuning_cache=cache)
+    monkeypatch.setattr(tuner, "measure", lambda *_: pytest.fail("measured again"))
+    assert lower(program, tune=True, tuning_cache=cache).pte == first.pte
+    with pytest.raises(pytest.fail.Exception):
+        lower(program, tune=True, tuning_cache=cache, threads=2)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b'{"version": 1, "mach', b"[]", b"\xff\x00", b'{"version": 1, "machines": {"a": {"b": {"direct": "x"}}}}'],
+)
+def test_damaged_cache_is_reported_and_rebuilt(content, monkeypatch, tmp_path):
+    favour(monkeypatch, "direct")
+    cache = tmp_path / "tuning.json"
+    cache.write_bytes(content)
+    with pytest.warns(UserWarning, match="damaged"):
+        lower(export(nn.Conv2d(32, 32, 3), [image()]), tune=True, tuning_cache=cache)
+    assert len(json.loads(cache.read_text())["machines"]) == 1
+
+
+def test_newer_cache_is_left_alone(monkeypatch, tmp_path):
+    favour(monkeypatch, "direct")
+    cache = tmp_path / "tuning.json"
+    cache.write_text('{"version": 2}')
+    with pytest.warns(UserWarning, match="newer"):
+        lower(export(nn.Conv2d(32, 32, 3), [image()]), tune=True, tuning_cache=cache)
+    assert cache.read_text() == '{"version": 2}'
