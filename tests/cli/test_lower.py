@@ -62,6 +62,17 @@ def test_one_tensor_given_for_two_inputs_stays_two_inputs(tmp_path):
     np.testing.assert_allclose(result, module(x, 1, right=other).detach(), atol=1e-5)
 
 
+def test_program_with_one_example_for_two_inputs_is_refused(xnnlower):
+    x = torch.randn(2, 4)
+    torch.export.save(torch.export.export(models.Difference(), (x, 1), {"right": x}), "merged.pt2")
+    assert "a separate tensor for each" in xnnlower("lower", "merged.pt2", "-o", "out.pte").error
+
+
+def test_program_exported_with_a_transposed_example_runs(tmp_path):
+    program = torch.export.export(nn.Linear(4, 3), (torch.randn(4, 2).T,))
+    assert tools.lower(program, tmp_path / "out.pte").verification.passed
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_gets_its_own_tolerance(tmp_path, dtype):
     report = tools.lower((nn.Linear(4, 4).to(dtype).eval(), torch.randn(2, 4, dtype=dtype)), tmp_path / "out.pte")

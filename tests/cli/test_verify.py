@@ -34,6 +34,12 @@ def test_wrong_quantized_lowering_is_located_and_not_written(tmp_path, sigmoid_l
     assert list(tmp_path.iterdir()) == []
 
 
+def test_error_within_quantization_noise_blames_no_node():
+    report = tools.verify(models.gated(), quantize="dynamic", tolerance=0.0)
+    assert not report.passed and report.divergence is None
+    assert "rounding explains the difference" in report.notes[0]
+
+
 def test_file_is_checked_against_its_model(xnnlower, files):
     outcome = xnnlower("verify", files / "difference.pt2", "--json", files / "difference.pte")
     assert outcome.status == 0 and outcome.json["passed"] and len(outcome.json["checks"]) == 4

@@ -17,7 +17,7 @@ from xnnlower.tools.programs import all_nodes, is_quantized
 from xnnlower.tools.sizes import shapes_of
 from xnnlower.tools.stock_process import RuntimeFailure, StockProcess
 
-QUANTIZED_TOLERANCE = 5e-2
+_QUANTIZED_TOLERANCE = 5e-2
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
@@ -33,7 +33,7 @@ class Check:
 def default_tolerance(program: ExportedProgram) -> float:
     """That of the coarsest arithmetic in the program."""
     if is_quantized(program):
-        return QUANTIZED_TOLERANCE
+        return _QUANTIZED_TOLERANCE
     dtypes = {tensor.dtype for node in all_nodes(program.graph_module) for tensor in tensors_of(node)}
     return max(_TOLERANCES.get(dtype, 0.0) for dtype in {torch.float32, *dtypes})
 

@@ -13,11 +13,19 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from xnnlower.backend.calls import arguments_of, location_of, name_of, target_of
+from xnnlower.backend.calls import arguments_of, location_of, name_of, target_of, tensors_of
 from xnnlower.tools import model_files
 from xnnlower.tools.arrays import Inputs, fit, read_arrays
 from xnnlower.tools.errors import ToolError, failing_as
-from xnnlower.tools.programs import all_nodes, fresh_input, slots_of, with_arrays
+from xnnlower.tools.programs import (
+    all_nodes,
+    export_like,
+    flat_module,
+    fresh_input,
+    has_loadable_layout,
+    slots_of,
+    with_arrays,
+)
 from xnnlower.tools.report import Progress
 from xnnlower.tools.sizes import input_nodes, unbounded_inputs
 from xnnlower.tools.tensors import to_numpy, to_torch
@@ -48,12 +56,28 @@ def load_model(source: ModelSource, inputs: Inputs, notes: list[str], progress: 
             f"A dynamic axis of {', '.join(unbounded)} has no upper bound, so ExecuTorch takes the example's size as "
             "the largest. Export with Dim(max=...) to allow more."
         )
-    if inputs is not None:
-        return Model(program, with_arrays(program, fit(read_arrays(inputs), slots_of(program), notes)))
     examples = pytree.tree_leaves(program.example_inputs or ())
-    if len(examples) != len(input_nodes(program)):
+    _reject_merged_inputs(program, examples)
+    if inputs is not None:
+        arguments = with_arrays(program, fit(read_arrays(inputs), slots_of(program), notes))
+    elif len(examples) == len(input_nodes(program)):
+        arguments = [to_numpy(example) for example in examples]
+    else:
         raise ToolError("the program was saved without its example inputs; give some with --inputs")
-    return Model(program, [to_numpy(example) for example in examples])
+    if not all(has_loadable_layout(tensor) for node in input_nodes(program) for tensor in tensors_of(node)):
+        with failing_as("the example inputs are not contiguous, and exporting with contiguous ones failed"):
+            program = export_like(program, flat_module(program), arguments)
+    return Model(program, arguments)
+
+
+def _reject_merged_inputs(program: ExportedProgram, examples: list[Any]) -> None:
+    """Given one tensor for two inputs, torch.export writes a graph that reads only one of them."""
+    for node, example in zip(input_nodes(program), examples, strict=False):
+        if isinstance(example, torch.Tensor) and not node.users and sum(other is example for other in examples) > 1:
+            raise ToolError(
+                f"the program ignores its input {node.name}, since one tensor was the example for several inputs; "
+                "export it again with a separate tensor for each"
+            )
 
 
 def _as_program(found: object, inputs: Inputs) -> ExportedProgram:

@@ -60,6 +60,10 @@ def fresh_input(example: torch.Tensor | np.ndarray) -> torch.Tensor:
     return example.detach().clone(memory_format=_memory_format(example))
 
 
+def has_loadable_layout(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=_memory_format(tensor))
+
+
 def _memory_format(tensor: torch.Tensor) -> torch.memory_format:
     is_channels_last = not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
     return torch.channels_last if is_channels_last else torch.contiguous_format

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from torch.export import ExportedProgram
+
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.serialization.pte import read_pte
 from xnnlower.tools.arrays import Inputs
@@ -23,6 +25,7 @@ from xnnlower.tools.sizes import at_other_sizes, shapes_of
 from xnnlower.tools.stock_process import StockProcess
 
 _QUANTIZED_AGAINST_FLOAT = 0.25
+_Run = tuple[list[Any], list[Any]]  # Arguments, and eager's results for them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,29 +93,41 @@ def verify_prepared(
     quantization_error = None
     if prepared.scheme:
         quantization_error, _ = compare(runs[0][1], run_eagerly(prepared.model.program, runs[0][0]), 0.0)
+    # Two right int8 runs round activations differently, and so are about as far apart as each is from float.
+    rounding = 2 * quantization_error if quantization_error and prepared.scheme != "int4" else 0.0
     if tolerance is None:
-        tolerance = _tolerance(prepared, quantization_error)
+        tolerance = max(default_tolerance(program), min(rounding, _QUANTIZED_AGAINST_FLOAT))
     checks = [check(process, pte, arguments, expected, tolerance) for arguments, expected in runs]
     failed = next((run for run, outcome in zip(runs, checks, strict=True) if outcome.problem), None)
     divergence = None
-    try:
-        if failed and not isinstance(pte, bytes):
-            progress("Lowering the model afresh")
-            if not check(process, to_bytes(to_edge(program, new_partitioner())), *failed, tolerance).problem:
+    if failed and max(outcome.error for outcome in checks) < rounding:
+        notes.append(
+            "Quantization alone changes this model's outputs so much that rounding explains the difference. "
+            "Try more calibration data or another scheme, or allow the error with --tolerance."
+        )
+    elif failed:
+        try:
+            if isinstance(pte, bytes) or _fresh_lowering_fails(program, failed, tolerance, process, progress):
+                divergence = first_divergence(program, failed[0], tolerance, new_partitioner, process, progress)
+            else:
                 notes.append(
                     "A fresh lowering of the model passes, so no node is at fault: the file was made from "
                     "other weights, with other options or by another partitioner."
                 )
-                return Verification(False, tolerance, checks, None, quantization_error, notes=notes)
-        if failed:
-            divergence = first_divergence(program, failed[0], tolerance, new_partitioner, process, progress)
-    except ToolError as error:
-        notes.append(f"The search for the first node that diverges stopped: {error}")
+        except ToolError as error:
+            notes.append(f"The search for the first node that diverges stopped: {error}")
     return Verification(failed is None, tolerance, checks, divergence, quantization_error, notes=notes)
 
 
-def _eager_runs(prepared: Prepared) -> list[tuple[list[Any], list[Any]]]:
-    """Arguments and eager's results for them: the model's own first, then other sizes if it is dynamic."""
+def _fresh_lowering_fails(
+    program: ExportedProgram, run: _Run, tolerance: float, process: StockProcess, progress: Progress
+) -> bool:
+    progress("Lowering the model afresh")
+    return bool(check(process, to_bytes(to_edge(program, XnnpackPartitioner())), *run, tolerance).problem)
+
+
+def _eager_runs(prepared: Prepared) -> list[_Run]:
+    """The model's own inputs first, then other sizes if it is dynamic."""
     model = prepared.model
     with failing_as("the model fails on its inputs in eager PyTorch"):
         runs = [(model.arguments, run_eagerly(prepared.program, model.arguments))]
@@ -123,11 +138,3 @@ def _eager_runs(prepared: Prepared) -> list[tuple[list[Any], list[Any]]]:
             shapes = ", ".join(str(list(shape)) for shape in shapes_of(arguments))
             prepared.notes.append(f"Skipped the sizes {shapes}, at which eager fails too ({one_line(error)}).")
     return runs
-
-
-def _tolerance(prepared: Prepared, quantization_error: float | None) -> float:
-    tolerance = default_tolerance(prepared.program)
-    if quantization_error is None or prepared.scheme == "int4":
-        return tolerance
-    # Two right int8 runs round activations differently, and so are about as far apart as each is from float.
-    return min(max(tolerance, 2 * quantization_error), _QUANTIZED_AGAINST_FLOAT)
