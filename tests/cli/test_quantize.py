@@ -49,7 +49,8 @@ def test_hugging_face_models_quantize(request, tmp_path, model, scheme):
 
 
 def test_calibration_data_sets_the_ranges(xnnlower):
-    model = "tests.cli.models:gated"
+    model = "linear.pt2"
+    torch.export.save(torch.export.export(torch.nn.Linear(4, 4), (torch.randn(2, 4),)), model)
     loud = 20 * np.random.default_rng(0).standard_normal((6, 4))
     np.save("loud.npy", loud)
     np.save("one.npy", loud[:2])
