@@ -19,7 +19,8 @@ _TORCH_FRAME = re.compile(r"[/\\](torch|torchao|executorch)[/\\]|^<")
 
 def target_of(node: fx.Node) -> OpOverload | None:
     """The ATen operator that the node calls, in the ATen dialect or the Edge one."""
-    target = node.target if isinstance(node.target, OpOverload) else getattr(node.target, "_op", None)
+    target: Any = node.target
+    target = target if isinstance(target, OpOverload) else getattr(target, "_op", None)
     return target if node.op == "call_function" and isinstance(target, OpOverload) else None
 
 
@@ -57,24 +58,24 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
         given = (
             node.args[position] if position < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
         )
-        bound[_renamed(argument.name)] = _broadcast(given, argument.N)
+        bound[_renamed(argument.name)] = _broadcast(given, argument)
     return bound
 
 
 def defaults_of(target: OpOverload) -> dict[str, Any]:
     arguments = (argument for argument in target._schema.arguments if argument.has_default_value())
-    return {_renamed(argument.name): _broadcast(argument.default_value, argument.N) for argument in arguments}
+    return {_renamed(argument.name): _broadcast(argument.default_value, argument) for argument in arguments}
 
 
 def _renamed(name: str) -> str:
     return "x" if name in ("self", "input") else name
 
 
-def _broadcast(given: Any, length: int | None) -> Any:
-    if length is None or given is None:
+def _broadcast(given: Any, argument: Any) -> Any:
+    if argument.N is None or given is None:
         return given
     items = list(given) if isinstance(given, list | tuple) else [given]
-    return items * length if len(items) == 1 else items
+    return items * argument.N if len(items) == 1 else items
 
 
 def module_of(node: fx.Node) -> str:

@@ -106,7 +106,8 @@ def in_order(outputs: Iterable[Node], done: Container[Node] = ()) -> list[Node]:
         elif node not in seen and node not in done:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((source, False) for source in sorted(node.inputs[::-1], key=lambda n: n.depth))
+            deepest_first = sorted(node.inputs, key=lambda source: -source.depth)
+            stack.extend((source, False) for source in reversed(deepest_first))
     return order
 
 

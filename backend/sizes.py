@@ -113,6 +113,7 @@ def size_of(size: int | torch.SymInt) -> Size:
     if isinstance(size, int):
         return size
     environment, expression = size.node.shape_env, size.node.expr
+    assert environment is not None
     symbols = []
     for symbol in sorted(expression.free_symbols, key=str):
         if symbol not in environment.backed_var_to_val:

@@ -83,7 +83,7 @@ class XnnpackPartitioner(Partitioner):
 
     def _record(self, module: fx.GraphModule, refusals: list[Refusal]) -> None:
         # ExecuTorch clears every tag once all methods are lowered. While our empty one lasts, this is one more method.
-        previous = self._previous and self._previous()
+        previous = self._previous() if self._previous else None
         same_program = previous is not None and _TAG in previous.graph.output_node().meta
         self.report = (self.report if same_program else []) + refusals
         module.graph.output_node().meta[_TAG] = ""

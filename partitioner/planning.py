@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from executorch.exir.delegate import executorch_call_delegate
 from torch import fx
@@ -20,6 +20,7 @@ from xnnlower.partitioner.selection import Selection, float_linear_weights
 from xnnlower.partitioner.trial import attempt, try_delegate
 
 _IDLE = Unsupported("no delegated computation is next to it, and a delegate would only pass the tensor through")
+_IN_CONTROL_FLOW = Unsupported("it is in the body of a branch or loop", "Move heavy work out of the body.")
 _CONSTANT_OUTSIDE = Unsupported("it is constant, but an operator outside the delegate reads it")
 
 
@@ -71,6 +72,8 @@ def plan(program: ExportedProgram, policy: Policy) -> Plan:
             break
         refusals |= failures
     outside = {node: refusals.get(node, _CONSTANT_OUTSIDE) for node in operators if node not in assignment}
+    for body in control_flow_bodies(program.graph_module):
+        outside |= dict.fromkeys(filter(_computes_tensors, body.graph.nodes), _IN_CONTROL_FLOW)
     return Plan([members[number] for number in sorted(members)], outside)
 
 
@@ -85,6 +88,13 @@ def _failures(
     doubtful = (node for node in calls if any(x in constants and x not in own for x in node.all_input_nodes))
     failures = {node: error for node in doubtful if _computes_tensors(node) and (error := policy.objection(node, own))}
     return failures or try_delegate(calls, own)
+
+
+def control_flow_bodies(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    for child in module.children():
+        if isinstance(child, fx.GraphModule):
+            yield child
+            yield from control_flow_bodies(child)
 
 
 def _computes_tensors(node: fx.Node) -> bool:

@@ -12,7 +12,7 @@ from xnnlower.backend.calls import is_item
 from xnnlower.backend.constants import Constants
 from xnnlower.backend.operators.registry import CONFIGS, Trait, aten
 from xnnlower.backend.stand_ins import STAND_INS
-from xnnlower.partitioner.planning import Policy
+from xnnlower.partitioner.planning import Policy, control_flow_bodies
 from xnnlower.partitioner.trial import try_delegate
 
 # These two are never decomposed, so ExecuTorch has no use for a request.
@@ -37,8 +37,8 @@ def with_stand_ins(program: ExportedProgram, policy: Policy) -> ExportedProgram:
 
 def _always_delegated(program: ExportedProgram, targets: set[OpOverload], policy: Policy) -> list[OpOverload]:
     uses = collections.defaultdict(list)
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+    for module in (program.graph_module, *control_flow_bodies(program.graph_module)):
+        for node in module.graph.nodes:
             if node.op == "call_function" and node.target in targets:
                 uses[node.target].append(node)
     if not uses:

@@ -123,7 +123,7 @@ def _quantized_neighbours(node: fx.Node) -> list[fx.Node]:
 
 def float_linear_weights(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     """The stored weights and biases of float32 linears."""
-    found = set()
+    found: set[fx.Node] = set()
     for node in nodes:
         if target_of(node) in (aten.linear.default, aten.addmm.default, aten.mm.default):
             operands = [_behind_views(x) for x in arguments_of(node).values() if isinstance(x, fx.Node)]

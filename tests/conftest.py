@@ -1,15 +1,25 @@
+import gc
+
 import pytest
 import torch
 
-import xnnlower
+
+def pytest_addoption(parser):
+    parser.addoption("--all-samples", action="store_true", help="run every OpInfo sample, not a spread of them")
 
 
 def pytest_configure(config):
     # With the safety net off, a visitor's bug fails the test instead of costing a node.
-    config.addinivalue_line("filterwarnings", f"error::xnnlower.{xnnlower.InternalErrorWarning.__name__}")
+    config.addinivalue_line("filterwarnings", "error::xnnlower.InternalErrorWarning")
     for noisy in ("FutureWarning", "DeprecationWarning"):
         config.addinivalue_line("filterwarnings", f"ignore::{noisy}")
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk all of torch.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

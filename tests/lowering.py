@@ -123,12 +123,15 @@ def assert_matches(results, expected, tolerance=1e-5):
 
 
 def check(model, *inputs, dynamic=None, others=(), outside=(), delegates=1, tolerance=1e-5, **options):
-    """Lower, assert what was delegated, and compare with eager at the example and at `others`."""
+    """Lower, assert what was delegated, and compare with eager at the example and at `others`.
+
+    `outside` names the operators that must be left outside. None leaves that to the caller.
+    """
     lowered = lower(export(model, inputs, dynamic), **options)
     left = sorted({name.split(".")[-2] for name in lowered.outside})
-    assert left == sorted(outside), (left, [refusal.reason for refusal in lowered.report])
+    assert outside is None or left == sorted(outside), (left, [refusal.reason for refusal in lowered.report])
     assert len(lowered.graphs) == delegates
-    runners = [load_stock(lowered.pte)] + ([] if outside else [load_ours(lowered.pte)])
+    runners = [load_stock(lowered.pte)] + ([] if left else [load_ours(lowered.pte)])
     for sample in (inputs, *others):
         with torch.no_grad():
             expected = model(*(x.clone() for x in sample))

@@ -51,7 +51,7 @@ def convolution(
     y = (
         _transposed(x, weight, slides[-2:], extra[-2:], groups)
         if transposed
-        else convolve(x, weight, *slides[-2:], groups)
+        else convolve(x, weight, slides[-2], slides[-1], groups)
     )
     y = y.squeeze(2) if count == 1 else y.move_axis(1, 2) if count == 3 else y
     y = y if bias is None else add(y, per_channel(bias, y))

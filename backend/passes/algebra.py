@@ -11,7 +11,7 @@ from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.weights import Weights, without_repeats
 from xnnlower.serialization.graph import BINARY, WEIGHTED, Bounds, Op
 
-_NEUTRAL = {Op.Add: 0.0, Op.Multiply: 1.0, Op.Div: 1.0}
+_NEUTRAL: dict[Op | Virtual, float] = {Op.Add: 0.0, Op.Multiply: 1.0, Op.Div: 1.0}
 _HONOURS_BOUNDS = {*WEIGHTED, Op.MaxPooling2d, Op.AvgPooling2d, Op.Clamp}
 
 
@@ -42,7 +42,7 @@ def shrink_repeated_constant(node: Node, readers: Readers) -> Node | None:
 
 @rule(*_NEUTRAL)
 def drop_neutral_operand(node: Node, readers: Readers) -> Node | None:
-    neutral = scalar_of(node.inputs[1]) == _NEUTRAL[Op(node.op)]
+    neutral = scalar_of(node.inputs[1]) == _NEUTRAL[node.op]
     return node.source if neutral and node.source.shape == node.shape else None
 
 

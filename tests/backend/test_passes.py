@@ -23,7 +23,8 @@ def constant(*shape):
 
 FILTER, POINTWISE, MATRIX, VECTOR = constant(8, 8, 3, 3), constant(2, 8, 1, 1), constant(96, 8), constant(8)
 DEPTHWISE, PATCHES, RAGGED = constant(8, 1, 7, 7), constant(4, 8, 4, 4), constant(58, 64)
-CHANNELS = VECTOR[:, None, None]
+CHANNELS, REPEATED = VECTOR[:, None, None], VECTOR.repeat(8, 1)
+VALUES = constant(1, 2, 900, 2)
 INTEGERS = (FILTER * 30).to(torch.int8)
 
 
@@ -57,7 +58,7 @@ class Case:
 CASES = {
     "constant_last": Case(torch.tanh, lambda y: VECTOR * y, True),
     "subtract_as_add": Case(torch.tanh, lambda y: y - VECTOR, True),
-    "shrink_repeated_constant": Case(torch.tanh, lambda y: y + VECTOR.repeat(8, 1), True),
+    "shrink_repeated_constant": Case(torch.tanh, lambda y: y + REPEATED, True),
     "drop_neutral_operand": Case(torch.tanh, lambda y: y * 1.0, True),
     "limit_as_clamp": Case(torch.tanh, lambda y: torch.minimum(y, torch.tensor(0.2)), True),
     "fuse_clamp": Case(convolved, F.relu6),
@@ -69,19 +70,23 @@ CASES = {
     "recognize_hardswish": Case(lambda x: x * F.relu6(x + 3), lambda y: y / 6),
     "fold_shift_into_bias": Case(convolved, lambda y: y + CHANNELS),
     "fold_scale_into_filter": Case(convolved, lambda y: y * CHANNELS),
-    "fold_affine_into_next_filter": Case(lambda x: F.layer_norm(x, (8,), VECTOR, VECTOR), lambda y: F.linear(y, MATRIX)),
+    "fold_affine_into_next_filter": Case(
+        lambda x: F.layer_norm(x, (8,), VECTOR, VECTOR), lambda y: F.linear(y, MATRIX)
+    ),
     "fold_padding_into_convolution": Case(lambda x: F.pad(convolved(x), (1, 2, 0, 1)), convolved, True),
-    "pool_before_linear": Case(lambda x: F.conv2d(x, POINTWISE, VECTOR[:2]), lambda y: F.avg_pool2d(y, 2)),
+    "pool_before_linear": Case(lambda x: F.conv2d(convolved(x), POINTWISE, VECTOR[:2]), lambda y: F.avg_pool2d(y, 2)),
     "narrow_channels_before_pooling": Case(
         lambda x: F.avg_pool2d(convolved(x), 3, 1, 1), lambda y: F.conv2d(y, POINTWISE, VECTOR[:2]).relu()
     ),
-    "merge_reshapes": Case(lambda x: x.flatten(2).expand(2, 8, 64), lambda y: y.flatten(0, 1).softmax(1) + 0.5, True),
+    "merge_reshapes": Case(lambda x: F.layer_norm(x, (8, 8)), lambda y: y.flatten().softmax(0), True),
     "broadcast_instead_of_reshaping": Case(lambda x: x.flatten(0, 2).softmax(1), lambda y: y + y.flatten()[:8], True),
-    "merge_transposes": Case(lambda x: x.permute(0, 2, 1, 3)[..., :8], lambda y: F.conv2d(y, PATCHES, stride=4), True),
+    "merge_transposes": Case(lambda x: F.pad(convolved(x), (0, 0)), lambda y: F.conv2d(y.mT, PATCHES, stride=4), True),
     "merge_slices": Case(lambda x: x[:, 1:], lambda y: y[:, 2:5, 1:], True),
     "merge_pads": Case(lambda x: F.pad(x, (1, 0)), lambda y: F.pad(y, (0, 0, 2, 0))),
     "slice_inside_one_part": Case(lambda x: torch.cat([x, x.tanh()], 1), lambda y: y[:, 9:12], True),
-    "flatten_concatenations": Case(lambda x: torch.cat([x, x.tanh()], 1), lambda y: torch.cat([y, y[:, :0].new_ones(1, 1, 8, 8)], 1)),
+    "flatten_concatenations": Case(
+        lambda x: torch.cat([x, x.tanh()], 1), lambda y: torch.cat([y, FILTER[:1, :1, :1, :1].expand(1, 1, 8, 8)], 1)
+    ),
     "rejoin_adjacent_slices": Case(torch.tanh, lambda y: torch.cat([y[:, :2], y[:, 2:5], y[:, 6:]], 1), True),
     "split_fused_linear": Case(lambda x: F.linear(x, MATRIX), lambda y: y[..., :32] * y[..., 32:64] + y[..., 64:]),
     "embed_patches_by_linear": Case(torch.tanh, lambda y: F.conv2d(y, PATCHES, VECTOR[:4], stride=4), True),
@@ -90,7 +95,7 @@ CASES = {
     "scale_and_shift_in_one_pass": Case(lambda x: x * VECTOR, lambda y: (y + VECTOR).relu()),
     "average_last_axis_by_linear": Case(torch.tanh, lambda y: y.mean(-1), True),
     "avoid_narrow_kernel": Case(lambda x: x.flatten(2), lambda y: F.linear(y, RAGGED), True),
-    "attend_in_blocks": Case(lambda x: (x @ x.mT + x[..., :1]).softmax(-1), lambda y: y @ y.new_ones(900, 2).cumsum(0).expand(1, 2, -1, -1).mul(VECTOR[:2, None, None]), shape=(1, 2, 900, 4)),
+    "attend_in_blocks": Case(lambda x: (x @ x.mT + x[..., :1]).softmax(-1), lambda y: y @ VALUES, shape=(1, 2, 900, 4)),
     "cancel_round_trip": Case(lambda x: q(x), lambda y: q(y[:, 1:]), True),
     "widen_later": Case(q, lambda y: y[:, 1:].tanh(), True),
     "narrow_earlier": Case(lambda x: torch.cat([x.tanh(), x], 1), q, tolerance=3e-2),
@@ -101,7 +106,7 @@ CASES = {
     "quantize_single_input": Case(lambda x: q(x).tanh(), lambda y: q(y, 0.01), tolerance=3e-2),
     "quantize_dynamically_later": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
     "quantize_layer_dynamically": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
-}  # fmt: skip
+}
 
 
 @pytest.fixture

@@ -49,8 +49,8 @@ def batches(drawn):
     def kind(description):
         return is_dynamic(description), uses_decomposed_flow(description)
 
-    for (dynamic, _), alike in itertools.groupby(sorted(drawn, key=kind), key=kind):
-        alike, size = list(alike), 2 if dynamic else 6
+    for (dynamic, _), group in itertools.groupby(sorted(drawn, key=kind), key=kind):
+        alike, size = list(group), 2 if dynamic else 6
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 

@@ -63,7 +63,9 @@ def test_control_flow_stays_outside():
         return torch.cond(x.sum() > 0, lambda y: m.layer(y), lambda y: y.tanh(), [m.layer(x)]).relu()
 
     model, x = Model(model, layer=nn.Linear(3, 3)), torch.rand(2, 3)
-    run = load_stock(lower(export(model, [x])).pte)
+    lowered = lower(export(model, [x]))
+    assert "aten.tanh.default" in [refusal.op for refusal in lowered.report if "branch" in refusal.reason]
+    run = load_stock(lowered.pte)
     for sample in (x, -x):
         assert_matches(run(sample), model(sample).detach())
 

@@ -1,0 +1,42 @@
+"""Writes docs/operators.md from the configs: `python -m xnnlower.backend.operators.table > docs/operators.md`."""
+
+from __future__ import annotations
+
+import collections
+
+from xnnlower.backend.operators.registry import CONFIGS, Trait
+
+_INTRODUCTION = """\
+# Operators
+
+Generated from the op configs by `make docs`. These are the operators that reach the partitioner. Many more lower by
+decomposing into them, such as `stack`, `pixel_shuffle`, reflection padding, `rms_norm`, `std`, `masked_fill` and LSTMs.
+
+For all of them:
+
+- Tensors are float32 or float16, or bfloat16 with `enable_bf16=True`. Comparisons, logic and data movement also take
+  bool. Casts, `mean` and `sum` also read int8, uint8 and int32.
+- No tensor is empty, and no size depends on the data. A tensor that enters or leaves a delegate has at most 6 axes.
+- Any operator whose inputs are all constant is computed at export, whether or not it is listed.
+- With several dynamic axes in one tensor, an operator that has to split or merge axes is declined.
+
+"Half" marks what runs in float16 in a float16 model. The rest runs in float32 inside the delegate.
+
+| Operators | Half | Constraints |
+| --- | --- | --- |
+"""
+
+
+def markdown() -> str:
+    rows: dict[tuple[bool, str], dict[str, None]] = collections.defaultdict(dict)
+    for target, config in CONFIGS.items():
+        requirements = [constraint.requirement for constraint in config.constraints]
+        constraints = "; ".join(filter(None, [*requirements, config.limits]))
+        if target.namespace != "xnnlower":
+            rows[bool(config.traits & Trait.NATIVE_HALF), constraints][f"`{target._opname}`"] = None
+    lines = sorted((", ".join(sorted(names)), "yes" * half, text) for (half, text), names in rows.items())
+    return _INTRODUCTION + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+if __name__ == "__main__":
+    print(markdown(), end="")
