@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
@@ -52,11 +53,8 @@ def _step(node: Node, operands: Sequence[Weights]) -> Weights:
         case Op.StaticReshape:
             return first.moved(lambda values: values.reshape(example_shape(node.shape)))
         case Op.StaticTranspose:
-            return Weights(
-                first.values.permute(params.perm),
-                None if first.scales is None else first.scales.permute(params.perm),
-                tag,
-            )
+            scales = None if first.scales is None else first.scales.permute(params.perm)
+            return dataclasses.replace(first, values=first.values.permute(params.perm), scales=scales)
         case Op.StaticSlice:
             ends = zip(params.offsets, example_shape(node.shape), strict=True)
             window = tuple(slice(offset, offset + size) for offset, size in ends)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -16,10 +19,13 @@ from xnnlower.backend.emitter import Emitter
 from xnnlower.backend.encoding import Encoded, encode
 from xnnlower.backend.options import PLACEMENT, Options
 from xnnlower.backend.passes.pipeline import run_passes
+from xnnlower.backend.weights import SMALL
 from xnnlower.serialization.blob import write_blob
 from xnnlower.serialization.verify import verify, verify_constant_lifetimes
 
 _ALIGNMENT = 16
+# Folding into shared weights may make the file this much larger.
+_WORTH_FOLDING = 1.05
 
 
 class XnnlowerBackend(BackendDetails):
@@ -30,16 +36,46 @@ class XnnlowerBackend(BackendDetails):
 
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
-        encoded = compile_program(edge_program)
-        verify(encoded.graph)
-        verify_constant_lifetimes(encoded.graph)
-        store = NamedDataStore()
-        for key, (data, external_tag) in encoded.named_data.items():
-            store.add_named_data(key, data, _ALIGNMENT, external_tag)
-        return PreprocessResult(write_blob(encoded.graph), encoded.debug_handles, store.get_named_data_store_output())
+        return _written(compile_program(edge_program))
+
+    @classmethod
+    def preprocess_multimethod(
+        cls, edge_programs: dict[str, list[ExportedProgram]], compile_specs: Any
+    ) -> dict[str, list[PreprocessResult]]:
+        results = map(_written, _compile_together([each for programs in edge_programs.values() for each in programs]))
+        return {method: [next(results) for _ in programs] for method, programs in edge_programs.items()}
 
 
-def compile_program(program: ExportedProgram) -> Encoded:
+def _written(encoded: Encoded) -> PreprocessResult:
+    verify(encoded.graph)
+    verify_constant_lifetimes(encoded.graph)
+    store = NamedDataStore()
+    for key, (data, external_tag) in encoded.named_data.items():
+        store.add_named_data(key, data, _ALIGNMENT, external_tag)
+    return PreprocessResult(write_blob(encoded.graph), encoded.debug_handles, store.get_named_data_store_output())
+
+
+def _compile_together(programs: list[ExportedProgram]) -> list[Encoded]:
+    """Delegates that share a weight mostly fold the same things into it. Where they don't, it is left as it is."""
+    uses = collections.Counter(address for program in programs for address in _weight_addresses(program))
+    shared = [address for address, count in uses.items() if count > 1]
+    folded = [compile_program(program) for program in programs]
+    if not shared:
+        return folded
+    untouched = [compile_program(program, shared) for program in programs]
+    return untouched if _stored_bytes(folded) > _WORTH_FOLDING * _stored_bytes(untouched) else folded
+
+
+def _weight_addresses(program: ExportedProgram) -> set[int]:
+    tensors = (*program.state_dict.values(), *program.constants.values())
+    return {tensor.data_ptr() for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.numel() > SMALL}
+
+
+def _stored_bytes(delegates: list[Encoded]) -> int:
+    return sum(map(len, {stored.data for encoded in delegates for stored in encoded.named_data.values()}))
+
+
+def compile_program(program: ExportedProgram, shared: Iterable[int] = ()) -> Encoded:
     graph, constants = program.graph, Constants(program)
     inputs = [node for node in graph.find_nodes(op="placeholder") if node not in constants]
     emitter = Emitter(constants, inputs)
@@ -53,7 +89,8 @@ def compile_program(program: ExportedProgram) -> Encoded:
 
         tuner = functools.partial(tune, tuning=options.tuning)
     outputs = [emitter.output(node) for node in graph.output_node().args[0]]
-    return encode(run_passes(outputs, emitter.inputs, options.optimize, tuner), len(inputs), options.source_map)
+    outputs = run_passes(outputs, emitter.inputs, options.optimize, tuner, shared)
+    return encode(outputs, len(inputs), options.source_map)
 
 
 class _BackendId(str):

@@ -75,17 +75,17 @@ def idle_nodes(assignment: Assignment) -> list[fx.Node]:
 
     They stay where they only feed the program's outputs from a delegate that exists anyway.
     """
-    busy_delegates = {number for node, number in assignment.items() if not _is_idle(node)}
+    busy_delegates = {number for node, number in assignment.items() if not is_idle(node)}
     idle = []
     for component in _components(assignment):
-        if all(map(_is_idle, component)):
+        if all(map(is_idle, component)):
             feeds_outside = any(user not in assignment and user.op != "output" for n in component for user in n.users)
             if feeds_outside or assignment[component[0]] not in busy_delegates:
                 idle += component
     return idle
 
 
-def _is_idle(node: fx.Node) -> bool:
+def is_idle(node: fx.Node) -> bool:
     tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
     is_mask_logic = not any(tensor.is_floating_point() for tensor in tensors) and not has_trait(
         node, Trait.QUANTIZATION

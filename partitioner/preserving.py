@@ -12,6 +12,7 @@ from xnnlower.backend.calls import is_item
 from xnnlower.backend.constants import Constants
 from xnnlower.backend.operators.registry import CONFIGS, Trait, aten
 from xnnlower.backend.stand_ins import STAND_INS
+from xnnlower.partitioner.grouping import is_idle
 from xnnlower.partitioner.planning import Policy, control_flow_bodies
 from xnnlower.partitioner.trial import try_delegate
 
@@ -50,7 +51,7 @@ def _always_delegated(program: ExportedProgram, targets: set[OpOverload], policy
 
 
 def _lowers(node: fx.Node, program: ExportedProgram, constants: Constants, policy: Policy) -> bool:
-    # A constant node is folded only if all its readers are delegated, which is not known yet.
-    if node.graph is not program.graph or node in constants or policy.objection(node, constants):
+    # Whether a constant or idle node is delegated depends on its neighbours, which are not known yet.
+    if node.graph is not program.graph or node in constants or is_idle(node) or policy.objection(node, constants):
         return False
     return not try_delegate([node, *filter(is_item, node.users)], constants)

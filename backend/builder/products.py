@@ -18,8 +18,8 @@ def _rows(x: Tensor, inner: list[int]) -> list[list[int]]:
     groups = x.grouping(filled, lambda first, other: (first in inner) == (other in inner))
     if groups and list(groups[-1]) == inner:
         return groups
-    outer = [[axis for axis in group if axis not in inner] for group in groups]
-    outer = [group for group in outer if group]
+    # Axes of size 1 stay, so that an image keeps the rank that its next reader wants.
+    outer = [[axis for axis in group if axis not in inner] for group in groups if not group or set(group) - set(inner)]
     return [*outer, inner] if len(outer) < MAX_RANK else [[axis for group in outer for axis in group], inner]
 
 

@@ -29,8 +29,12 @@ _NOT_A_NAN_TEST = Constraint(
 
 
 def _register_comparison(targets: Sequence[OpOverload], from_difference: Callable[[Tensor], Tensor]) -> None:
-    register = lowers(*targets, traits=LOGIC, constraints=[_NOT_A_NAN_TEST])
-    register(lambda x, other: from_difference(difference(x, other)))
+    @lowers(*targets, traits=LOGIC, constraints=[_NOT_A_NAN_TEST])
+    def compare(x: Tensor, other: Operand, dtypes: dict[str, torch.dtype]) -> Tensor:
+        if not isinstance(other, Tensor) and dtypes["x"].is_floating_point:
+            # Eager rounds a scalar to the tensor's type before it compares.
+            other = torch.tensor(float(other), dtype=torch.float64).to(dtypes["x"]).item()
+        return from_difference(difference(x, other))
 
 
 def _is_negative(x: Tensor) -> Tensor:

@@ -59,9 +59,9 @@ class Constraint:
 
 @dataclasses.dataclass(frozen=True)
 class OpConfig:
-    """The visitor's parameters name the arguments that it reads; `out` is the result's shape and dtype.
+    """The visitor's parameters name the arguments that it reads; any other must be `ignored` or at its default.
 
-    Any other argument must be listed in `ignored`, or be at its default.
+    It may also ask for `out`, the result's shape and dtype, and `dtypes`, those of its tensor arguments.
     """
 
     targets: tuple[OpOverload, ...]

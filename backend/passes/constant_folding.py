@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.movement import runs_of
@@ -48,10 +48,15 @@ def gather_by_slices(node: Node, readers: Readers) -> Node | None:
     return nodes.concatenate(parts, node.params)
 
 
-def mark_shared_filters(outputs: Sequence[Node]) -> list[Node]:
-    """Keep later rules from changing a filter that several nodes use, or that several files do."""
+def mark_shared_filters(outputs: Sequence[Node], elsewhere: Iterable[int]) -> list[Node]:
+    """Keep later rules from changing a filter that several nodes use, or that several files do.
+
+    `elsewhere` has the addresses of weights that other delegates use too.
+    """
     filters = [filter_of(node).values for node in in_order(outputs) if node.op in WEIGHTED]
     uses = collections.Counter(values.data_ptr() for values in filters if values.numel() > SMALL)
+
+    uses.update(elsewhere)
 
     def mark(node: Node) -> Node:
         if node.op is not Virtual.CONSTANT:

@@ -56,8 +56,8 @@ def merge_transposes(node: Node, readers: Readers) -> Node | None:
     if transposes < 2:
         return None
     merged = view.contiguous()
-    remaining = sum(step.op is Op.StaticTranspose for step in in_order([merged], {inner.source.source}))
-    return merged if remaining < 2 else None
+    remaining = sum(step.op is Op.StaticTranspose for step in in_order([merged], {view.node}))
+    return merged if remaining < transposes else None
 
 
 def _cuts(node: Node) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from xnnlower.backend.ir import Node
 from xnnlower.backend.passes import (
@@ -32,13 +32,13 @@ _NARROW = [
 
 
 def run_passes(
-    outputs: Sequence[Node], inputs: Sequence[Node], optimize: bool = True, tune: Pass | None = None
+    outputs: Sequence[Node], inputs: Sequence[Node], optimize: bool, tune: Pass | None, shared: Iterable[int]
 ) -> list[Node]:
     # Equal nodes merge first, so that the rules see how many readers a value really has.
     outputs = rewrite(outputs, [constant_folding.read_constant], sweeps=1)
     outputs = rewrite(outputs, constant_folding.RULES, sweeps=1)
     if optimize:
-        outputs = constant_folding.mark_shared_filters(outputs)
+        outputs = constant_folding.mark_shared_filters(outputs, shared)
         outputs = rewrite(outputs, SIMPLIFY)
         outputs = rewrite(outputs, [*SIMPLIFY, *kernels.EARLY_RULES, attend_in_blocks])
         outputs = rewrite(outputs, _NARROW)

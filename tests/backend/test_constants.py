@@ -45,7 +45,7 @@ def test_a_shared_weight_is_stored_once(flow):
 
 def test_a_weight_shared_by_two_delegates_is_stored_once():
     layer = nn.Linear(128, 128)
-    model = Model(lambda m, x: m.layer(m.layer(x).atan()), layer=layer)
+    model = Model(lambda m, x: m.layer((m.layer(x) * 3).atan()), layer=layer)
     lowered = check(model, torch.randn(2, 128), outside=["atan"], delegates=2)
     assert len(lowered.pte) < 1.2 * layer.weight.nbytes
 

@@ -34,6 +34,10 @@ def test_mixed_types():
     check(model, torch.randn(3, 4).half(), torch.randn(3, 4), tolerance=HALF)
 
 
+def test_a_scalar_is_compared_as_float16():
+    check(each(lambda x: x >= 0.1, lambda x: x == 0.1), torch.tensor([0.1, 0.0999, 0.1001]).half())
+
+
 def test_bfloat16_linear_is_opt_in():
     model, x = nn.Sequential(nn.Linear(8, 4)).bfloat16(), torch.randn(3, 8).bfloat16()
     assert check(model, x, tolerance=HALF, enable_bf16=True).datatypes("FullyConnected", 1) == {"FP16"}

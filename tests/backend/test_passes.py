@@ -80,7 +80,9 @@ CASES = {
     ),
     "merge_reshapes": Case(lambda x: F.layer_norm(x, (8, 8)), lambda y: y.flatten().softmax(0), True),
     "broadcast_instead_of_reshaping": Case(lambda x: x.flatten(0, 2).softmax(1), lambda y: y + y.flatten()[:8], True),
-    "merge_transposes": Case(lambda x: F.pad(convolved(x), (0, 0)), lambda y: F.conv2d(y.mT, PATCHES, stride=4), True),
+    "merge_transposes": Case(
+        lambda x: convolved(x).flatten(1)[:, torch.arange(288)], lambda y: convolved(y.view(1, 8, 6, 6)), True
+    ),
     "merge_slices": Case(lambda x: x[:, 1:], lambda y: y[:, 2:5, 1:], True),
     "merge_pads": Case(lambda x: F.pad(x, (1, 0)), lambda y: F.pad(y, (0, 0, 2, 0))),
     "slice_inside_one_part": Case(lambda x: torch.cat([x, x.tanh()], 1), lambda y: y[:, 9:12], True),

@@ -52,6 +52,7 @@ def test_text_model_with_a_dynamic_length(build, options):
     assert not left & {"linear", "addmm", "bmm", "_softmax", "native_layer_norm", "mul", "mean", "cos", "where"}
 
 
+@torch.no_grad()
 def test_decoding_with_a_cache():
     def step(m, x, position):
         keys = m.keys.index_copy_(1, position, m.project(x))
@@ -64,6 +65,5 @@ def test_decoding_with_a_cache():
         edge.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(["keys"])])).buffer
     )
     assert len(edge.exported_program().graph.find_nodes(op="get_attr")) == 2
-    with torch.no_grad():
-        for inputs in steps:
-            assert_matches(run(*inputs), model(*inputs))
+    for inputs in steps:
+        assert_matches(run(*inputs), model(*inputs))

@@ -6,6 +6,7 @@ from executorch.backends.xnnpack.partition import config as stock_configs
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType as StockPrecision
 from executorch.devtools.etrecord import parse_etrecord
 from executorch.exir import to_edge_transform_and_lower
+from executorch.exir.passes.external_constants_pass import delegate_external_constants_pass_unlifted
 from executorch.extension.pybindings import portable_lib
 from torch import nn
 
@@ -76,9 +77,9 @@ def test_unknown_option_warns():
 
 def test_weights_in_an_external_file(tmp_path):
     model = perceptron()
-    exported = export(model, [X])
-    for node in exported.graph.find_nodes(op="placeholder"):
-        node.meta["custom"] = {"delegate_constant_tag": "weights"}
+    module = export(model, [X]).module()
+    delegate_external_constants_pass_unlifted(module, lambda node: "weights")
+    exported = torch.export.export(module, (X,), strict=True)
     program = to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()]).to_executorch()
     pte, ptd = tmp_path / "model.pte", tmp_path / "weights.ptd"
     pte.write_bytes(program.buffer)

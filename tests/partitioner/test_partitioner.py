@@ -31,6 +31,11 @@ def test_no_delegate_only_passes_a_tensor_through():
     check(model, torch.randn(12), outside=["atan", "cumsum", "view_copy"])
 
 
+def test_mask_logic_alone_stays_outside_and_decomposes():
+    mask = torch.rand(6) > 0.5
+    assert check(lambda mask: (~mask.roll(2)).long(), mask, outside=None, delegates=0).outside
+
+
 def test_repeated_passed_through_and_constant_outputs():
     def model(x, unused):
         y = x.relu()
