@@ -42,10 +42,13 @@ def fold_filter(node: Node, readers: Readers) -> Node | None:
 def gather_by_slices(node: Node, readers: Readers) -> Node | None:
     if node.source.op is Virtual.CONSTANT:
         return nodes.constant(evaluate(node))
-    size = example(node.source.shape[node.params])
-    indices = (evaluate(node.inputs[1]).values.long().flatten() % size).tolist()
-    parts = [nodes.narrow(node.source, node.params, run.start, len(run)) for run in runs_of(indices)]
+    parts = [nodes.narrow(node.source, node.params, run.start, len(run)) for run in index_runs(node)]
     return nodes.concatenate(parts, node.params)
+
+
+def index_runs(gather: Node) -> list[range]:
+    size = example(gather.source.shape[gather.params])
+    return runs_of((evaluate(gather.inputs[1]).values.long().flatten() % size).tolist())
 
 
 def mark_shared_filters(outputs: Sequence[Node], elsewhere: Iterable[int]) -> list[Node]:

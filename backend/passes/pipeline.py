@@ -13,6 +13,7 @@ from xnnlower.backend.passes import (
     kernels,
     legalization,
     narrowing,
+    short_copies,
     weight_folding,
 )
 from xnnlower.backend.passes.attention import attend_in_blocks
@@ -36,13 +37,13 @@ def run_passes(
 ) -> list[Node]:
     # Equal nodes merge first, so that the rules see how many readers a value really has.
     outputs = rewrite(outputs, [constant_folding.read_constant], sweeps=1)
-    outputs = rewrite(outputs, constant_folding.RULES, sweeps=1)
+    outputs = rewrite(outputs, [short_copies.gather_columns_as_rows] * optimize + constant_folding.RULES, sweeps=1)
     if optimize:
         outputs = constant_folding.mark_shared_filters(outputs, shared)
         outputs = rewrite(outputs, SIMPLIFY)
         outputs = rewrite(outputs, [*SIMPLIFY, *kernels.EARLY_RULES, attend_in_blocks])
         outputs = rewrite(outputs, _NARROW)
-        outputs = rewrite(outputs, [*SIMPLIFY, *kernels.LATE_RULES])
+        outputs = rewrite(outputs, [*SIMPLIFY, *kernels.LATE_RULES, *short_copies.LATE_RULES])
         # Alone, since splitting a sliced linear would undo it.
         outputs = rewrite(outputs, [kernels.avoid_narrow_kernel], sweeps=1)
     return finish(tune(outputs) if tune else outputs, inputs)
