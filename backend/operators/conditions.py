@@ -66,9 +66,10 @@ _register_logic([aten.logical_or.default, aten.bitwise_or.Tensor], lambda x, oth
 _register_logic([aten.logical_xor.default, aten.bitwise_xor.Tensor], lambda x, other: unary(Op.Abs, subtract(x, other)))
 
 
-@lowers(aten.any.default, aten.any.dim, aten.any.dims, traits=LOGIC, constraints=[_BOOL_OPERANDS], ignored=["keepdim"])
-def any_true(x: Tensor, out: Result, dim: int | list[int] | None = None) -> Tensor:
-    return is_positive(mean(x, [] if dim == [] else axes_of(x, dim))).reshape(out.shape)
+@lowers(aten.any.default, aten.any.dim, aten.any.dims, traits=LOGIC, ignored=["keepdim"])
+def any_true(x: Tensor, out: Result, dtypes: dict[str, torch.dtype], dim: int | list[int] | None = None) -> Tensor:
+    truth = x if dtypes["x"] == torch.bool else is_nonzero(x)
+    return is_positive(mean(truth, [] if dim == [] else axes_of(x, dim))).reshape(out.shape)
 
 
 # Operators that make NaN out of finite operands, with the operands that can cause it.
