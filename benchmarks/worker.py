@@ -15,7 +15,7 @@ _BURST_SECONDS = 0.1
 class Worker:
     def __init__(self, engine: str, path: Path, inputs: tuple[torch.Tensor, ...], threads: int) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "onnxruntime"])
+        context.set_forkserver_preload(["benchmarks.compare", "onnxruntime"])
         self._pipe, theirs = context.Pipe()
         arrays = [x.numpy() for x in inputs]
         self._process = context.Process(target=_serve, args=(theirs, engine, path, arrays, threads), daemon=True)

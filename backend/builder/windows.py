@@ -74,9 +74,10 @@ def image_groups(x: Tensor, axes: Sequence[int], channels: int | None) -> list[l
     batch = [axis for axis in others if axis not in inner]
     if len(axes) == 2:
         return [batch, [axes[0]], [axes[1]], inner]
-    # The free height axis takes a neighbour, which saves a reshape.
-    if len(batch) < 2 <= len(inner) and x.is_rigid:
-        batch, inner = [*batch, inner[0]], inner[1:]
+    # The free height axis takes a neighbour, which saves a reshape. Where none is allowed, each slot takes one axis.
+    if x.is_rigid and (len(batch) > 2 or len(inner) > 1):
+        *batch, last = batch + inner
+        inner = [last]
     return [batch[:-1], batch[-1:], [axes[0]], inner]
 
 

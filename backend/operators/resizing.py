@@ -15,18 +15,18 @@ from xnnlower.backend.ir import Node
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.indexing import MOST_RUNS
 from xnnlower.backend.operators.registry import Trait, aten, lowers
-from xnnlower.backend.sizes import Size
+from xnnlower.backend.sizes import Size, largest
 from xnnlower.serialization.graph import ALIGN_CORNERS, Op, Resize
 
 _LONGEST_MIXED = 2048
+_LONGEST_PROBED = 2**20
 
 
-def _axes(x: Tensor, scale_factors: list[float] | None, out: Result) -> Iterator[tuple[int, Size, int, float | None]]:
+def _axes(x: Tensor, scale_factors: list[float] | None, out: Result) -> Iterator[tuple[int, Size, Size, float | None]]:
     """Each resized axis with its old size, new size and factor, innermost first."""
     for axis in reversed(range(2, x.rank)):
         if x.shape[axis] != out.shape[axis] or (scale_factors and scale_factors[axis - 2] != 1):
-            new = static(out.shape[axis], "the size of a resized axis")
-            yield axis, x.shape[axis], new, scale_factors[axis - 2] if scale_factors else None
+            yield axis, x.shape[axis], out.shape[axis], scale_factors[axis - 2] if scale_factors else None
 
 
 def _probe(values: torch.Tensor, rank: int, new: int, factor: float | None, **options: object) -> torch.Tensor:
@@ -42,15 +42,16 @@ def _probe(values: torch.Tensor, rank: int, new: int, factor: float | None, **op
     aten.upsample_nearest3d.vec,
     traits=Trait.MOVES | Trait.PRESERVED,
     ignored=["output_size"],
-    limits=f"resized axes are static; unless the factor is whole, at most {2 * MOST_RUNS} long",
+    limits=f"unless the factor is whole, resized axes are static and at most {2 * MOST_RUNS} long",
 )
 def nearest(x: Tensor, scale_factors: list[float] | None, out: Result) -> Tensor:
-    for axis, size, new, factor in _axes(x, scale_factors, out):
-        old = static(size, "nearest resizing")
+    for axis, size, resized, factor in _axes(x, scale_factors, out):
+        is_whole = factor is not None and factor % 1 == 0 and largest(size) <= _LONGEST_PROBED
+        old, new = (largest(n) if is_whole else static(n, "nearest resizing") for n in (size, resized))
         indices = _probe(torch.arange(float(old))[None], x.rank, new, factor, mode="nearest")[0].long().tolist()
         if new % old == 0 and indices == [i // (new // old) for i in range(new)]:
             x = repeat_each(x, axis, new // old)
-        elif new <= 2 * MOST_RUNS:
+        elif isinstance(size, int) and new <= 2 * MOST_RUNS:
             x = gather(x, axis, indices)
         else:
             raise Unsupported("resizing this long an axis takes too many slices", "Resize by a whole factor.")
@@ -81,8 +82,8 @@ def linear(x: Tensor, align_corners: bool, scale_factors: list[float] | None, ou
         node = Node(Op.StaticResizeBilinear2D, (source,), shape, Resize(height, width), ALIGN_CORNERS * align_corners)
         return Tensor.restored(node, groups, out.shape)
     mode = ("linear", "bilinear", "trilinear")[x.rank - 3]
-    for axis, size, new, factor in axes:
-        old = static(size, "resizing by a fractional factor")
+    for axis, size, resized, factor in axes:
+        old, new = (static(n, "resizing by a fractional factor") for n in (size, resized))
         if max(old, new) > _LONGEST_MIXED:
             raise Unsupported("the axis is too long for a fractional factor", "Give size= instead of scale_factor=.")
         x = mix(x, axis, _probe(torch.eye(old), x.rank, new, factor, mode=mode, align_corners=align_corners).T)

@@ -8,10 +8,12 @@ from xnnlower.backend.builder import movement
 from xnnlower.backend.builder.elementwise import as_tensor
 from xnnlower.backend.builder.movement import concatenate, gather, narrow, static, strided
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.builder.windows import Slide, pool
 from xnnlower.backend.calls import value_of
 from xnnlower.backend.operators.arguments import Result, axis_of
 from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
-from xnnlower.backend.sizes import Size, largest, pointwise, product, shape_of
+from xnnlower.backend.sizes import Size, Varying, largest, pointwise, product, shape_of
+from xnnlower.serialization.graph import Op
 
 _FROM_THE_START = "on a dynamic axis, bounds must be fixed and count from the start"
 _LONGEST_FLIP = 256
@@ -21,12 +23,16 @@ def _position(index: int | None, size: Size) -> Size:
     return pointwise(lambda n: slice(index, None).indices(n)[0], size)
 
 
-@lowers(aten.slice_copy.Tensor, traits=Trait.MOVES, ignored=["end"], limits=_FROM_THE_START + ", with step 1")
+@lowers(aten.slice_copy.Tensor, traits=Trait.MOVES, ignored=["end"], limits=_FROM_THE_START)
 def take_slice(x: Tensor, dim: int, start: int | None, step: int, out: Result) -> Tensor:
     axis = axis_of(x, dim)
     first = start if start is not None and start >= 0 else _position(start, x.shape[axis])
     if step == 1:
         return narrow(x, axis, first, out.shape[axis])
+    if isinstance(x.shape[axis], Varying):
+        # Pooling is the one node with a step that follows a dynamic size.
+        stepped = pool(Op.MaxPooling2d, narrow(x, axis, first, x.shape[axis] - first), {axis: Slide(stride=step)})
+        return narrow(stepped, axis, 0, out.shape[axis])
     return strided(x, axis, static(first, "a slice's start"), static(out.shape[axis], "a slice with a step"), step)
 
 

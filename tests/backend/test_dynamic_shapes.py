@@ -66,6 +66,14 @@ def test_height_and_width():
     check_at(with_statistics(Model(model, body=body)), (2, 3, 10, 12), {2: (8, 30), 3: (6, 21)})
 
 
+def test_steps_and_whole_factors():
+    ranges = {2: Dim.DYNAMIC(min=5, max=12), 3: Dim.DYNAMIC(min=7, max=15)}
+    others = [(torch.randn(2, 3, 5, 15),), (torch.randn(2, 3, 12, 7),)]
+    model = each(lambda x: x[..., ::2, 1::3], lambda x: F.max_pool2d(x, 2, ceil_mode=True))
+    check(model, torch.randn(2, 3, 8, 9), dynamic=[ranges], others=others)
+    check_at(Model(lambda x: F.interpolate(x, scale_factor=3)), (2, 3, 5), {2: (2, 40)})
+
+
 def test_batch_and_length_together():
     model = Model(lambda m, x: m.norm(m.layer(x) + x).mean(1), layer=nn.Linear(8, 8), norm=nn.LayerNorm(8))
     check_at(model, (3, 5, 8), {0: (1, 4), 1: (2, 9)})
