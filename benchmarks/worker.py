@@ -10,12 +10,19 @@ from xnnlower import runtime
 from xnnlower.tools import stock_runtime
 
 _BURST_SECONDS = 0.1
+_SLOW_IMPORTS = [
+    __name__,
+    "benchmarks.models",
+    "benchmarks.report",
+    "executorch.backends.xnnpack.partition.xnnpack_partitioner",
+    "onnxruntime",
+]
 
 
 class Worker:
     def __init__(self, engine: str, path: Path, inputs: tuple[torch.Tensor, ...], threads: int) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["benchmarks.compare", "onnxruntime"])
+        context.set_forkserver_preload(_SLOW_IMPORTS)
         self._pipe, theirs = context.Pipe()
         arrays = [x.numpy() for x in inputs]
         self._process = context.Process(target=_serve, args=(theirs, engine, path, arrays, threads), daemon=True)
