@@ -19,8 +19,9 @@ _TORCH_FRAME = re.compile(r"[/\\](torch|torchao|executorch)[/\\]|^<")
 
 def target_of(node: fx.Node) -> OpOverload | None:
     """The ATen operator that the node calls, in the ATen dialect or the Edge one."""
-    target: Any = node.target
-    target = target if isinstance(target, OpOverload) else getattr(target, "_op", None)
+    # An Edge operator wraps the ATen one. An ATen operator's own `_op` is a builtin.
+    wrapped: object = getattr(node.target, "_op", None)
+    target = node.target if isinstance(node.target, OpOverload) else wrapped
     return target if node.op == "call_function" and isinstance(target, OpOverload) else None
 
 

@@ -130,7 +130,8 @@ def _maximum_groups(x: Tensor, axis: int) -> list[list[int]]:
         others = [[other] for other in outer + inner]
         if len(others) > 3:
             raise NeedsStaticSize("a maximum over one of more than four axes needs a reshape")
-        batch, height, channels = [*([] for _ in range(3 - len(others))), *others]
+        unused: list[list[int]] = [[]] * (3 - len(others))
+        batch, height, channels = unused + others
         return [batch, height, [axis], channels]
     # The kernel is vectorized over the last axis only.
     if largest(product(x.shape[other] for other in inner)) < 8:
