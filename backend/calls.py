@@ -19,14 +19,13 @@ _TORCH_FRAME = re.compile(r"[/\\](torch|torchao|executorch)[/\\]|^<")
 
 def target_of(node: fx.Node) -> OpOverload | None:
     """The ATen operator that the node calls, in the ATen dialect or the Edge one."""
-    # An Edge operator wraps the ATen one. An ATen operator's own `_op` is a builtin.
-    wrapped: object = getattr(node.target, "_op", None)
-    target = node.target if isinstance(node.target, OpOverload) else wrapped
+    target = node.target if isinstance(node.target, OpOverload) else getattr(node.target, "_op", None)
     return target if node.op == "call_function" and isinstance(target, OpOverload) else None
 
 
 def name_of(node: fx.Node) -> str:
-    return str(target_of(node) or getattr(node.target, "__name__", node.target))
+    target = target_of(node)
+    return str(target) if target else str(getattr(node.target, "__name__", node.target))
 
 
 def is_item(node: fx.Node) -> bool:

@@ -24,7 +24,8 @@ def _rows(x: Tensor, inner: list[int]) -> list[list[int]]:
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:
-    (pieces,), owners = split_alike([x])
+    # An axis made of two dynamic ones could not be split again after the softmax.
+    (pieces,), owners = split_alike([x], whole=[axis] if count_varying([x.shape[axis]]) else [])
     groups = _rows(pieces, [i for i in pieces.memory_order() if owners[i] == axis])
     return Tensor.restored(nodes.unary(Op.Softmax, pieces.stored(groups)), groups, pieces.shape).reshape(x.shape)
 

@@ -103,12 +103,32 @@ class Tensor:
         if squeezed(shape) == squeezed(self.shape):
             filled = (axis for axis in self.axes if axis)
             return Tensor(self.node, tuple(() if size == 1 else next(filled) for size in shape))
-        nodes.check_reshape(self.shape, shape)
-        axes = None if self.is_rigid else _regroup(self.pieces, shape) or _regroup(self._merged(self.pieces), shape)
+        has_rigid_pieces = count_varying(piece.size for piece in self.pieces) > 1
+        if has_rigid_pieces or count_varying(shape) > 1:
+            axes = self._rows_regrouped(shape)
+        else:
+            axes = _regroup(self.pieces, shape) or _regroup(self._merged(self.pieces), shape)
         if axes:
             return Tensor(self.node, axes)
-        node = self.stored([[axis] for axis in range(self.rank) if self.axes[axis]] if self.is_rigid else [])
+        nodes.check_reshape(self.shape, shape)
+        node = self.stored([[axis] for axis in range(self.rank) if self.axes[axis]] if has_rigid_pieces else [])
         return Tensor.of(nodes.reshape(node, [product(shape)])).reshape(shape)
+
+    def _rows_regrouped(self, shape: Shape) -> tuple[Axis, ...] | None:
+        """Several dynamic axes flattened into rows, or restored, with the node left as it is.
+
+        A decomposed linear does both, and XNNPACK could not undo a real reshape.
+        """
+        axes = _regroup(self.pieces, shape)
+        stored = [piece for piece in self.pieces if piece.place]
+        if axes is None or [piece for axis in axes for piece in axis if piece.place] != stored:
+            return None
+        if count_varying(shape) > 1:
+            node_holds_them = not stored or tuple(piece.size for piece in sorted(stored, key=_place)) == squeezed(
+                self.node.shape
+            )
+            return axes if node_holds_them and all(len(axis) <= 1 for axis in axes) else None
+        return axes if len(shape) == 2 and shape[1] == self.shape[-1] and stored == self.pieces else None
 
     def memory_order(self) -> list[int]:
         """Axes from outermost to innermost. One with no place of its own follows the axis before it."""
@@ -177,7 +197,7 @@ class Tensor:
 
     def _transposed_as_it_is(self) -> Node | None:
         """A transpose of the node's own axes, if one gives this order."""
-        in_memory = sorted(self.pieces, key=lambda piece: piece.place)
+        in_memory = sorted(self.pieces, key=_place)
         position = {piece.place: i for i, piece in enumerate(self.pieces)}
         starts = {}
         for axis, size in enumerate(self.node.shape):
@@ -198,7 +218,7 @@ class Tensor:
         return nodes.transpose(self.node, units + filled)
 
     def _transposed(self, runs: list[Piece]) -> Node:
-        node, current = self.node, sorted(runs, key=lambda run: run.place)
+        node, current = self.node, sorted(runs, key=_place)
         # Too many runs for one transpose: put the first few in their places, one at a time.
         settled = max(0, len(runs) - MAX_RANK + 1) if len(runs) > MAX_RANK else 0
         for i in range(settled):
@@ -232,6 +252,10 @@ def _repeat(node: Node, axis: int, times: Size) -> Node:
         return nodes.concatenate([node] * largest(times), axis)
     zeros = nodes.reshape(nodes.zeros(times), replaced((1,) * node.rank, axis, times))
     return nodes.convert(nodes.binary(Op.Add, nodes.convert(node, FLOAT), zeros), node.type)
+
+
+def _place(piece: Piece) -> tuple[int, ...]:
+    return piece.place
 
 
 def _completed(groups: Groups, rank: int) -> list[int]:

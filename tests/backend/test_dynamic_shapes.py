@@ -74,9 +74,16 @@ def test_steps_and_whole_factors():
     check_at(Model(lambda x: F.interpolate(x, scale_factor=3)), (2, 3, 5), {2: (2, 40)})
 
 
-def test_batch_and_length_together():
+@pytest.mark.parametrize("flow", FLOWS)
+def test_batch_and_length_together(flow):
     model = Model(lambda m, x: m.norm(m.layer(x) + x).mean(1), layer=nn.Linear(8, 8), norm=nn.LayerNorm(8))
-    check_at(model, (3, 5, 8), {0: (1, 4), 1: (2, 9)})
+    check_at(model, (3, 5, 8), {0: (1, 4), 1: (2, 9)}, flow=flow)
+    rows = Model(
+        lambda x: each(lambda y: y[1:, :2], lambda y: y.softmax(0), lambda y: y.sum(0), lambda y: y.T @ y)(
+            x.flatten(0, 1)
+        )
+    )
+    check_at(rows, (3, 5, 8), {0: (2, 4), 1: (2, 9)}, flow=flow)
 
 
 @pytest.mark.parametrize(
