@@ -30,7 +30,6 @@ NAMES = [*TORCH.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split(
 SAMPLES = 4
 # A lone view gets no delegate, and the samples of pow all have tensor exponents.
 ALWAYS_DECLINED = {"clone", "reshape", "squeeze", "unsqueeze", "pow"}
-KNOWN_DIFFERENCES = {}
 
 
 @functools.cache
@@ -109,8 +108,6 @@ def check_samples(samples):
 @pytest.mark.filterwarnings("ignore:xnnlower delegated nothing")
 @pytest.mark.parametrize("name", NAMES)
 def test_samples(name, request):
-    if name in KNOWN_DIFFERENCES:
-        request.applymarker(pytest.mark.xfail(reason=KNOWN_DIFFERENCES[name]))
     infos = [info for info in op_db() if info.name == name]
     samples = [Sample(info, sample) for info in infos for sample in info.sample_inputs("cpu", torch.float32)]
     samples = [s for s in samples if s.inputs and not (s.is_random or s.mutates) and all(x.numel() for x in s.inputs)]
