@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import collections
 
+import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
-from xnnlower.backend.calls import is_item
+from xnnlower.backend.calls import is_item, tensors_of
 from xnnlower.backend.constants import Constants
 from xnnlower.backend.operators.registry import CONFIGS, Trait, aten
 from xnnlower.backend.stand_ins import STAND_INS
 from xnnlower.partitioner.grouping import is_idle
 from xnnlower.partitioner.planning import Policy, control_flow_bodies
 from xnnlower.partitioner.trial import try_delegate
+from xnnlower.serialization.graph import MAX_RANK
 
 # These two are never decomposed, so ExecuTorch has no use for a request.
 _ALWAYS_WHOLE = (aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec)
+_PRODUCTS = (aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default)
 
 
 def operators_to_preserve(program: ExportedProgram, policy: Policy) -> list[OpOverload]:
@@ -27,7 +30,26 @@ def operators_to_preserve(program: ExportedProgram, policy: Policy) -> list[OpOv
     ExecuTorch answers it by tracing the program once more, and the decomposed forms lower as well.
     """
     wanted = {target for target, config in CONFIGS.items() if config.traits & Trait.PRESERVED} - set(_ALWAYS_WHOLE)
-    return _always_delegated(program, wanted, policy)
+    preserved = _always_delegated(program, wanted, policy)
+    if _may_make_refused_products(program, preserved, policy):
+        return [target for target in preserved if target not in (aten.linear.default, aten.matmul.default)]
+    return preserved
+
+
+def _may_make_refused_products(program: ExportedProgram, preserved: list[OpOverload], policy: Policy) -> bool:
+    """Other operators decompose into linear and matmul, and those new nodes would be preserved unchecked."""
+    unlowered = {torch.float64, *([] if policy.options.enable_bf16 else [torch.bfloat16])}
+    for module in (program.graph_module, *control_flow_bodies(program.graph_module)):
+        for node in module.graph.nodes:
+            target = node.target
+            if not isinstance(target, OpOverload) or target.namespace != "aten" or target in preserved:
+                continue
+            if target in _PRODUCTS and aten.matmul.default in preserved:
+                return True
+            tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
+            if any(x.dtype in unlowered or x.is_complex() or x.dim() > MAX_RANK for x in tensors):
+                return True
+    return False
 
 
 def with_stand_ins(program: ExportedProgram, policy: Policy) -> ExportedProgram:

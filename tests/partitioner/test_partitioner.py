@@ -58,6 +58,13 @@ def test_declined_everywhere(x, reason):
     assert reason in refusal.reason
 
 
+@pytest.mark.parametrize("other", [torch.randn([2] * 7), torch.randn(3, 3, 2).double()])
+def test_a_refused_operator_does_not_decompose_into_a_preserved_one(other):
+    weight = torch.randn(3, 2).to(other.dtype)
+    lowered = check(lambda x, y: (x @ x, F.linear(y, weight)), torch.randn(3, 3), other, outside=None)
+    assert "aten.matmul.default" not in lowered.outside
+
+
 def test_data_dependent_sizes_are_declined():
     lowered = lower(export(lambda x: x.tanh()[x > 0].relu(), [torch.randn(9)]), config={"_check_ir_validity": False})
     assert any("depends on the data" in refusal.reason for refusal in lowered.report)
