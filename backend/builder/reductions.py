@@ -32,11 +32,12 @@ def _pieces(x: Tensor, axes: Collection[int]) -> tuple[Tensor, list[int]]:
     """
     (x,), owners = split_alike([x])
     core = x.unexpanded()
-    last = next((axis for axis in reversed(core.memory_order()) if core.shape[axis] != 1), None)
-    if last is not None and owners[last] in axes and not x.is_rigid:
+    order = [axis for axis in core.memory_order() if core.shape[axis] != 1]
+    if order and owners[last := order[-1]] in axes and not x.is_rigid:
         size = x.shape[last]
+        serves_as_lanes = len(order) > 1 and owners[order[-2]] in axes and largest(size) <= 2 * max(_LANES)
         lanes = next((n for n in _LANES if isinstance(size, int) and size % n == 0 and size > 2 * n), None)
-        if lanes:
+        if lanes and not serves_as_lanes:
             x = x.reshape((*x.shape[:last], size // lanes, lanes, *x.shape[last + 1 :]))
             owners.insert(last, owners[last])
     return x, [axis for axis, owner in enumerate(owners) if owner in axes]

@@ -24,6 +24,7 @@ from xnnlower.serialization.graph import Convolution, Op
 # XNNPACK's depthwise kernels end here, on Arm too. Larger filters run as one tiny convolution for each channel.
 MOST_DEPTHWISE_TAPS = 25
 OUTPUT_TILE = 16
+_FEWEST_PAIRS = 32
 
 
 def depthwise(source: Node, filter: Weights, shape: Shape, **window: int) -> Node:
@@ -132,6 +133,15 @@ def average_last_axis_by_linear(node: Node, readers: Readers) -> Node | None:
     return nodes.reshape(nodes.fully_connected(nodes.reshape(source, rows), shares), node.shape)
 
 
+@rule(Op.Softmax)
+def softmax_of_two_by_sigmoid(node: Node, readers: Readers) -> Node | None:
+    """Softmax calls three kernels for each row, however short."""
+    if node.shape[-1] != 2 or node.type != FLOAT or node.count < _FEWEST_PAIRS * 2:
+        return None
+    differences = nodes.fully_connected(node.source, nodes.constant(torch.tensor([[1.0, -1.0], [-1.0, 1.0]])))
+    return nodes.unary(Op.Sigmoid, differences)
+
+
 def with_padded_outputs(layer: Node) -> Node | None:
     """A linear with zero rows added up to whole tiles of outputs, and its result cut back."""
     filter, outputs = filter_of(layer), example(layer.shape[-1])
@@ -158,4 +168,9 @@ def avoid_narrow_kernel(node: Node, readers: Readers) -> Node | None:
 
 # Before narrowing, so that quantized and float16 layers gain too.
 EARLY_RULES = [embed_patches_by_linear, split_large_depthwise]
-LATE_RULES = [average_padded_image_by_convolution, scale_and_shift_in_one_pass, average_last_axis_by_linear]
+LATE_RULES = [
+    average_padded_image_by_convolution,
+    scale_and_shift_in_one_pass,
+    average_last_axis_by_linear,
+    softmax_of_two_by_sigmoid,
+]

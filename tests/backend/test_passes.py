@@ -99,6 +99,7 @@ CASES = {
     "average_padded_image_by_convolution": Case(convolved, lambda y: F.avg_pool2d(y, 3, 2, 1), True),
     "scale_and_shift_in_one_pass": Case(lambda x: x * VECTOR, lambda y: (y + VECTOR).relu()),
     "average_last_axis_by_linear": Case(torch.tanh, lambda y: y.mean(-1), True),
+    "softmax_of_two_by_sigmoid": Case(lambda x: 40 * x[:, :2], lambda y: y.softmax(1), True),
     "avoid_narrow_kernel": Case(lambda x: x.flatten(2), lambda y: F.linear(y, RAGGED), True),
     "attend_in_blocks": Case(lambda x: (x @ x.mT + x[..., :1]).softmax(-1), lambda y: y @ VALUES, shape=(1, 2, 900, 4)),
     "cancel_round_trip": Case(lambda x: q(x), lambda y: q(y[:, 1:]), True),
