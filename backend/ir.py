@@ -111,9 +111,9 @@ def in_order(outputs: Iterable[Node], done: Container[Node] = ()) -> list[Node]:
     return order
 
 
-def substitute(outputs: Sequence[Node], change: Callable[[Node], Node]) -> list[Node]:
-    """Rebuild the graph once, inputs first, with each node replaced by what `change` returns for it."""
+def substitute(outputs: Sequence[Node], change: Callable[[Node], Node], done: Container[Node] = ()) -> list[Node]:
+    """Rebuild the graph once, inputs first, with each node that is not done replaced by what `change` returns."""
     new: dict[Node, Node] = {}
-    for node in in_order(outputs):
-        new[node] = change(node.but(inputs=tuple(new[source] for source in node.inputs)))
+    for node in in_order(outputs, done):
+        new[node] = change(node.but(inputs=tuple(new.get(source, source) for source in node.inputs)))
     return [new[node] for node in outputs]

@@ -62,7 +62,10 @@ def _compile_together(programs: list[ExportedProgram]) -> list[Encoded]:
     folded = [compile_program(program) for program in programs]
     if not shared:
         return folded
-    untouched = [compile_program(program, shared) for program in programs]
+    untouched = [
+        encoded if _weight_addresses(program).isdisjoint(shared) else compile_program(program, shared)
+        for program, encoded in zip(programs, folded, strict=True)
+    ]
     return untouched if _stored_bytes(folded) > _WORTH_FOLDING * _stored_bytes(untouched) else folded
 
 

@@ -39,16 +39,15 @@ def operators_to_preserve(program: ExportedProgram, policy: Policy) -> list[OpOv
 def _may_make_refused_products(program: ExportedProgram, preserved: list[OpOverload], policy: Policy) -> bool:
     """Other operators decompose into linear and matmul, and those new nodes would be preserved unchecked."""
     unlowered = {torch.float64, *([] if policy.options.enable_bf16 else [torch.bfloat16])}
-    for module in (program.graph_module, *control_flow_bodies(program.graph_module)):
-        for node in module.graph.nodes:
-            target = node.target
-            if not isinstance(target, OpOverload) or target.namespace != "aten" or target in preserved:
-                continue
-            if target in _PRODUCTS and aten.matmul.default in preserved:
-                return True
-            tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
-            if any(x.dtype in unlowered or x.is_complex() or x.dim() > MAX_RANK for x in tensors):
-                return True
+    for node in _calls(program):
+        target = node.target
+        if not isinstance(target, OpOverload) or target.namespace != "aten" or target in preserved:
+            continue
+        if target in _PRODUCTS and aten.matmul.default in preserved:
+            return True
+        tensors = [tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part)]
+        if any(x.dtype in unlowered or x.is_complex() or x.dim() > MAX_RANK for x in tensors):
+            return True
     return False
 
 
@@ -60,16 +59,20 @@ def with_stand_ins(program: ExportedProgram, policy: Policy) -> ExportedProgram:
 
 def _always_delegated(program: ExportedProgram, targets: set[OpOverload], policy: Policy) -> list[OpOverload]:
     uses = collections.defaultdict(list)
-    for module in (program.graph_module, *control_flow_bodies(program.graph_module)):
-        for node in module.graph.nodes:
-            if node.op == "call_function" and node.target in targets:
-                uses[node.target].append(node)
+    for node in _calls(program):
+        if node.target in targets:
+            uses[node.target].append(node)
     if not uses:
         return []
     constants = policy.constants(program)
     return [
         target for target, nodes in uses.items() if all(_lowers(node, program, constants, policy) for node in nodes)
     ]
+
+
+def _calls(program: ExportedProgram) -> list[fx.Node]:
+    modules = (program.graph_module, *control_flow_bodies(program.graph_module))
+    return [node for module in modules for node in module.graph.nodes if node.op == "call_function"]
 
 
 def _lowers(node: fx.Node, program: ExportedProgram, constants: Constants, policy: Policy) -> bool:

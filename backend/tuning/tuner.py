@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from rich.console import Console
 from rich.progress import track
 
-from xnnlower.backend.ir import FLOAT, Node, Virtual, in_order
+from xnnlower.backend.ir import FLOAT, Node, Virtual, in_order, substitute
 from xnnlower.backend.options import Tuning
 from xnnlower.backend.passes.kernels import OUTPUT_TILE, with_padded_outputs
 from xnnlower.backend.passes.operands import filter_of
@@ -38,11 +38,11 @@ class Candidate:
 def _with_padded_products(build: Callable[[Node], Node | None], layer: Node) -> Node | None:
     if layer.params.group_output_channels % OUTPUT_TILE == 0 or (result := build(layer)) is None:
         return None
-    new: dict[Node, Node] = {}
-    for node in in_order([result], set(layer.inputs)):
-        current = node.but(inputs=tuple(new.get(source, source) for source in node.inputs))
-        new[node] = (node.op is Op.FullyConnected and with_padded_outputs(current)) or current
-    return new[result]
+
+    def padded(node: Node) -> Node:
+        return (node.op is Op.FullyConnected and with_padded_outputs(node)) or node
+
+    return substitute([result], padded, set(layer.inputs))[0]
 
 
 # The cache knows candidates by these names. The layer as it is goes by "direct".
@@ -80,13 +80,17 @@ def tune(outputs: Sequence[Node], tuning: Tuning) -> list[Node]:
         cache.put(kind, _timings(kinds[kind][0], tuning.threads))
     budget = _MOST_GROWTH * sum(node.params.values.nbytes for node in order if node.op is Virtual.CONSTANT)
     choices = _choose({layer: cache.get(kind) or {} for kind, layers in kinds.items() for layer in layers}, budget)
-    new: dict[Node, Node] = {}
-    for node in order:
-        current = node.but(inputs=tuple(new[source] for source in node.inputs))
-        new[node] = (node in choices and CANDIDATES[choices[node]].build(current)) or current
-        for fresh in in_order([new[node]], set(current.inputs)) if node in choices else ():
+    names = {(_kind(layer), filter_of(layer)): name for layer, name in choices.items()}
+
+    def chosen(node: Node) -> Node:
+        name = _is_tunable(node) and names.get((_kind(node), filter_of(node)))
+        if not name or (result := CANDIDATES[name].build(node)) is None:
+            return node
+        for fresh in in_order([result], set(node.inputs)):
             fresh.origins = node.origins
-    return tidy([new[node] for node in outputs])
+        return result
+
+    return tidy(substitute(outputs, chosen))
 
 
 def _is_tunable(node: Node) -> bool:
