@@ -4,9 +4,32 @@ import dataclasses
 import pytest
 
 from tests.differential.campaign import batches, draw
+from tests.differential.graphs import Description, Input
 from tests.differential.judging import NotOurs, judge
 from xnnlower.backend.builder.elementwise import add
 from xnnlower.backend.operators.registry import CONFIGS, aten
+
+
+def graph(inputs, *steps, outputs=(), quantized=False):
+    return Description(tuple(Input(*spec) for spec in inputs), steps, outputs, quantized)
+
+
+# Graphs that once failed.
+FOUND = {
+    "a constant along two dynamic axes": graph(
+        [((4, 6, 6, 3), "float32", False, (2, 3)), ((2, 2, 1, 1, 2, 1, 3), "int64", False, ())],
+        *(("reshape", 3, 2, 32518), ("linear", 0, 1, 186758), ("convolution", 1, 2, 229)),
+    ),
+    "a size that divides by zero within its bounds": graph(
+        [((2,), "int32", False, ()), ((4, 2, 2), "int64", False, (0,))],
+        *(("linear", 0, 4, 425), ("shuffle", 0, 2, 616), ("binary", 0, 0, 31575), ("with_scalar", 0, 5, 421)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_found_graphs(name):
+    judge([FOUND[name]])
 
 
 @pytest.mark.parametrize("seed", [0, 1])
