@@ -21,6 +21,10 @@ class Input:
     channels_last: bool
     dynamic: tuple
 
+    @property
+    def dynamic_axes(self):
+        return [axis for axis, size in enumerate(self.shape) if axis in self.dynamic and 1 < size <= LARGEST_DYNAMIC]
+
 
 @dataclasses.dataclass(frozen=True)
 class Description:
@@ -34,9 +38,16 @@ _sizes = st.sampled_from([4, 2, 3, 6, 8, 5, 1, 7])
 _shapes = st.sampled_from([4, 3, 4, 2, 4, 5, 3, 1, 0, 6, 7]).flatmap(
     lambda rank: st.tuples(*[_sizes if rank <= 5 else st.integers(1, 3)] * rank)
 )
+# Some rules and kernels begin only at a longer axis.
+_shapes_with_a_long_axis = st.builds(
+    lambda shape, axis, size: (*shape[:axis], size, *shape[axis:]),
+    st.lists(_sizes, max_size=3),
+    st.integers(0, 3),
+    st.sampled_from([64, 96, 33, 24, 58, 130]),
+)
 _inputs = st.builds(
     Input,
-    _shapes,
+    st.sampled_from([_shapes, _shapes, _shapes_with_a_long_axis]).flatmap(lambda shapes: shapes),
     st.sampled_from(["float32"] * 12 + ["float16", "float16", "uint8", "int32", "bool", "int64"]),
     st.sampled_from([False, False, False, True]),
     st.sampled_from([()] * 35 + [(0,), (1,), (2,), (2, 3), (0, 1)]),
@@ -135,10 +146,7 @@ class Graph:
 
     def dynamic_shapes(self):
         axis_size = torch.export.Dim.AUTO(min=2, max=LARGEST_DYNAMIC)
-        return [
-            {axis: axis_size for axis in spec.dynamic if axis < len(spec.shape) and spec.shape[axis] > 1}
-            for spec in self.description.inputs
-        ]
+        return [dict.fromkeys(spec.dynamic_axes, axis_size) for spec in self.description.inputs]
 
     def __call__(self, *inputs):
         values = self._as_floats(inputs)

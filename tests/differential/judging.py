@@ -20,7 +20,7 @@ def uses_decomposed_flow(description):
 
 
 def is_dynamic(description):
-    return any(axis < len(spec.shape) for spec in description.inputs for axis in spec.dynamic)
+    return any(spec.dynamic_axes for spec in description.inputs)
 
 
 def judge(descriptions):
