@@ -22,6 +22,8 @@ class Worker:
         method = read_pte(path).methods[name]
         expected = [method.values[index] for index in method.inputs]
         self._inputs = [_laid_out(to_torch(given), value) for given, value in zip(arguments, expected, strict=True)]
+        # While the last method lives, the weight cache would give its weights to any file that has the same keys.
+        self._method: Any = None
         self._method = stock_runtime.load(path, name, data)
         return [to_numpy(output) for output in self._method(*self._inputs)]
 
