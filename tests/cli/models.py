@@ -65,6 +65,25 @@ def gated():
     return Gated().eval(), torch.randn(2, 4)
 
 
+class Sensitive(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).sin()  # Bounded, so that an error is large beside the largest output.
+
+
+@torch.no_grad()
+def sensitive():
+    """Standardized layers, like untrained ones with batch norms, amplify each rounding error."""
+    torch.manual_seed(0)
+    layers, x = nn.Sequential(), torch.randn(1024, 64)
+    for _ in range(15):
+        layer = nn.Linear(64, 64)
+        deviation, mean = torch.std_mean(layer(layers(x)), 0)
+        layer.weight.div_(deviation[:, None])
+        layer.bias.sub_(mean).div_(deviation)
+        layers.extend([layer, nn.ReLU()])
+    return Sensitive(*layers).eval(), x
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

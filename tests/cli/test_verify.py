@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
@@ -9,7 +10,8 @@ from torch import nn
 from tests.cli import models
 from xnnlower import tools
 from xnnlower.backend.operators.registry import CONFIGS, aten
-from xnnlower.tools.comparing import compare
+from xnnlower.serialization.pte import read_pte
+from xnnlower.tools.comparing import Check, compare, rounding_noise
 
 pytestmark = pytest.mark.usefixtures("one_process")
 
@@ -40,6 +42,40 @@ def test_error_within_quantization_noise_blames_no_node():
     assert "rounding explains the difference" in report.notes[0]
 
 
+def test_noisy_quantization_is_written_and_a_damaged_copy_is_refused(xnnlower, tmp_path):
+    model = "tests.cli.models:sensitive"
+    outcome = xnnlower("lower", model, "-o", "right.pte", "--quantize", "static")
+    assert outcome.status == 0 and "Matches eager up to rounding" in outcome.stdout
+    assert "a small fault would go unseen" in outcome.stderr
+
+    right = (tmp_path / "right.pte").read_bytes()
+    weights = next(bytes(data) for data in read_pte(right).named_data.values() if len(data) == 64 * 64)
+    some_rows = 8 * 64
+    (tmp_path / "wrong.pte").write_bytes(right.replace(weights, bytes(some_rows) + weights[some_rows:]))
+    report = tools.verify(model, "wrong.pte", quantize="static")
+    assert not report.passed and report.checks[0].noise is None
+    assert "A fresh lowering of the model passes" in report.notes[-1]
+
+
+@pytest.mark.parametrize(("noise", "tolerance", "passed"), [(0.3, None, True), (0.3, 0.25, False), (0.7, None, False)])
+def test_noise_is_excused_only_by_default_and_below_the_signal(monkeypatch, noise, tolerance, passed):
+    outcome = Check(((2, 4),), 0.4, "output 0 is off by 0.4", noise)
+    monkeypatch.setattr("xnnlower.tools.verifying.check", lambda *arguments: outcome)
+    report = tools.verify((nn.Linear(4, 4).eval(), torch.randn(2, 4)), quantize="static", tolerance=tolerance)
+    assert (report.passed, report.divergence) == (passed, None)
+
+
+def test_rounding_explains_only_outputs_as_close_to_float_as_eagers():
+    exact, one, other, fault = np.random.default_rng(0).standard_normal((4, 1000))
+    expected, right = exact + 0.3 * one, exact + 0.3 * other
+    assert rounding_noise([right], [expected], [exact], 0.05) == pytest.approx(0.3, rel=0.1)
+    for wrong in (right + 0.3 * fault, right + 0.3, 1.3 * right, right[::-1], 0 * right):
+        assert rounding_noise([wrong], [expected], [exact], 0.05) is None
+    # One output's noise does not excuse another's error, nor that of integers.
+    assert rounding_noise([right, right], [expected, exact], [exact, exact], 0.05) is None
+    assert rounding_noise([[1, 2]], [[1, 3]], [[1, 2]], 0.05) is None
+
+
 def test_file_is_checked_against_its_model(xnnlower, files):
     outcome = xnnlower("verify", files / "difference.pt2", "--json", files / "difference.pte")
     assert outcome.status == 0 and outcome.json["passed"] and len(outcome.json["checks"]) == 4
@@ -61,8 +97,9 @@ def test_native_crash_is_reported(xnnlower, tmp_path):
     torch.export.save(program, tmp_path / "prelu.pt2")
     outcome = xnnlower("verify", "prelu.pt2", "stock.pte", "--json")
     assert outcome.status == 1
+    problem = "ExecuTorch's runtime crashed (SIGSEGV)"
     assert outcome.json["checks"] == [
-        {"input_shapes": [[1, 3, 8, 8]], "error": None, "problem": "ExecuTorch's runtime crashed (SIGSEGV)"}
+        {"input_shapes": [[1, 3, 8, 8]], "error": None, "problem": problem, "noise": None}
     ]
     assert "A fresh lowering of the model passes" in outcome.stderr
 

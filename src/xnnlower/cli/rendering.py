@@ -115,7 +115,11 @@ def _verdict(report: Verification) -> Parts:
     if report.passed:
         sizes = f" at {len(report.checks)} sizes" if len(report.checks) > 1 else ""
         worst = _error(max(check.error for check in report.checks))
-        yield text(f"Matches eager{sizes}: the error is {worst}, and {report.tolerance:.2g} is allowed.", "green")
+        if any(check.noise is not None for check in report.checks):
+            reason = "but the file is about as close to the float model as PyTorch's quantized model is"
+            yield text(f"Matches eager{sizes} up to rounding: the error is {worst}, {reason}.", "yellow")
+        else:
+            yield text(f"Matches eager{sizes}: the error is {worst}, and {report.tolerance:.2g} is allowed.", "green")
     else:
         yield text("Does not match eager.", "bold red")
     if report.quantization_error is not None:

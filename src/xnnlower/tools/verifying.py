@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from torch.export import ExportedProgram
-
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.serialization.pte import read_pte
 from xnnlower.tools.arrays import Inputs
@@ -25,7 +23,15 @@ from xnnlower.tools.sizes import at_other_sizes, shapes_of
 from xnnlower.tools.stock_process import StockProcess
 
 _QUANTIZED_AGAINST_FLOAT = 0.25
-_Run = tuple[list[Any], list[Any]]  # Arguments, and eager's results for them.
+# Noise beyond half the size of the outputs could hide nearly any fault.
+_MAX_NOISE = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class _EagerRun:
+    arguments: list[Any]
+    expected: list[Any]
+    unquantized: list[Any] | None  # The float model's results, if `quantize` was given.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,49 +97,69 @@ def verify_prepared(
     program, notes = prepared.program, prepared.notes
     runs = _eager_runs(prepared)
     quantization_error = None
-    if prepared.scheme:
-        quantization_error, _ = compare(runs[0][1], run_eagerly(prepared.model.program, runs[0][0]), 0.0)
+    if runs[0].unquantized is not None:
+        quantization_error, _ = compare(runs[0].expected, runs[0].unquantized, 0.0)
+    # What int4 changes lies in its weights, which are the same in every run, and so is no noise.
+    is_int8 = prepared.scheme in ("static", "dynamic")
     # Two right int8 runs round activations differently, and so are about as far apart as each is from float.
-    rounding = 2 * quantization_error if quantization_error and prepared.scheme != "int4" else 0.0
-    if tolerance is None:
-        tolerance = max(default_tolerance(program), min(rounding, _QUANTIZED_AGAINST_FLOAT))
-    checks = [check(process, pte, arguments, expected, tolerance) for arguments, expected in runs]
-    failed = next((run for run, outcome in zip(runs, checks, strict=True) if outcome.problem), None)
+    rounding = 2 * quantization_error if quantization_error and is_int8 else 0.0
+    allowed = max(default_tolerance(program), min(rounding, _QUANTIZED_AGAINST_FLOAT))
+    max_noise = _MAX_NOISE
+    if tolerance is not None:
+        allowed, max_noise = tolerance, 0.0
+
+    def judge(file: FilePath | bytes, run: _EagerRun) -> Check:
+        outcome = check(process, file, run.arguments, run.expected, allowed, run.unquantized if is_int8 else None)
+        is_excused = outcome.noise is not None and outcome.noise < max_noise
+        return dataclasses.replace(outcome, problem="") if is_excused else outcome
+
+    def passes_afresh(run: _EagerRun) -> bool:
+        progress("Lowering the model afresh")
+        return not judge(to_bytes(to_edge(program, new_partitioner())), run).problem
+
+    checks = [judge(pte, run) for run in runs]
+    passed = not any(outcome.problem for outcome in checks)
+    faulty = [run for run, outcome in zip(runs, checks, strict=True) if outcome.problem and outcome.noise is None]
     divergence = None
-    if failed and max(outcome.error for outcome in checks) < rounding:
-        notes.append(
-            "Quantization alone changes this model's outputs so much that rounding explains the difference. "
-            "Try more calibration data or another scheme, or allow the error with --tolerance."
-        )
-    elif failed:
+    if faulty:
         try:
-            if isinstance(pte, bytes) or _fresh_lowering_fails(program, failed, tolerance, process, progress):
-                divergence = first_divergence(program, failed[0], tolerance, new_partitioner, process, progress)
-            else:
+            if not isinstance(pte, bytes) and passes_afresh(faulty[0]):
                 notes.append(
                     "A fresh lowering of the model passes, so no node is at fault: the file was made from "
                     "other weights, with other options or by another partitioner."
                 )
+            else:
+                divergence = first_divergence(program, faulty[0].arguments, allowed, new_partitioner, process, progress)
         except ToolError as error:
             notes.append(f"The search for the first node that diverges stopped: {error}")
-    return Verification(failed is None, tolerance, checks, divergence, quantization_error, notes=notes)
+        if divergence and rounding > allowed:
+            notes.append("Rounding alone can exceed the tolerance in this model, so the fault may lie at a later node.")
+    elif not passed:
+        notes.append(
+            "Quantization alone changes this model's outputs so much that rounding explains the difference. "
+            "Try more calibration data or another scheme, or allow the error with --tolerance."
+        )
+    elif any(outcome.noise is not None for outcome in checks):
+        notes.append(
+            "Quantization alone changes this model's outputs so much that a small fault would go unseen. "
+            "Measure its accuracy before you ship it."
+        )
+    return Verification(passed, allowed, checks, divergence, quantization_error, notes=notes)
 
 
-def _fresh_lowering_fails(
-    program: ExportedProgram, run: _Run, tolerance: float, process: StockProcess, progress: Progress
-) -> bool:
-    progress("Lowering the model afresh")
-    return bool(check(process, to_bytes(to_edge(program, XnnpackPartitioner())), *run, tolerance).problem)
-
-
-def _eager_runs(prepared: Prepared) -> list[_Run]:
+def _eager_runs(prepared: Prepared) -> list[_EagerRun]:
     """The model's own inputs first, then other sizes if it is dynamic."""
     model = prepared.model
+
+    def run(arguments: list[Any]) -> _EagerRun:
+        unquantized = run_eagerly(model.program, arguments) if prepared.scheme else None
+        return _EagerRun(arguments, run_eagerly(prepared.program, arguments), unquantized)
+
     with failing_as("the model fails on its inputs in eager PyTorch"):
-        runs = [(model.arguments, run_eagerly(prepared.program, model.arguments))]
+        runs = [run(model.arguments)]
     for arguments in at_other_sizes(model.program, model.arguments):
         try:
-            runs.append((arguments, run_eagerly(prepared.program, arguments)))
+            runs.append(run(arguments))
         except Exception as error:
             shapes = ", ".join(str(list(shape)) for shape in shapes_of(arguments))
             prepared.notes.append(f"Skipped the sizes {shapes}, at which eager fails too ({one_line(error)}).")
