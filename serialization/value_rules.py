@@ -47,7 +47,7 @@ def check_value(value: Value) -> None:
     require(fits_element_limit(value.dims), f"it has more than {MAX_ELEMENTS} elements")
     if value.constant is not None:
         needed = byte_size(value.datatype, value.dims)
-        # The stock partitioner stores a view's whole storage, so a constant may be longer than its shape.
+        # Longer is allowed: for a buffer that is a view, the stock partitioner stores all of the storage.
         require(value.constant.size >= needed, f"it needs {needed} bytes, and its constant has {value.constant.size}")
     expected = _QUANTIZATION.get(value.datatype, type(None))
     require(isinstance(value.quantization, expected), f"{value.datatype.name} has the wrong kind of quantization")

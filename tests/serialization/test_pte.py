@@ -3,8 +3,10 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch
 
 from tests.runtime import programs
+from xnnlower.runtime import load
 from xnnlower.serialization.blob import read_blob, write_blob
 from xnnlower.serialization.errors import FormatError
 from xnnlower.serialization.graph import Named
@@ -31,6 +33,18 @@ def test_inputs_have_dtype_sizes_order_and_dynamism():
 def test_inputs_that_are_not_tensors():
     method = forward(programs.odd_boundary())
     assert [repr(method.values[index]) for index in method.inputs[2:4]] == ["7", "True"]
+
+
+@pytest.mark.parametrize(("by", "stored_rows"), [("stock", 8), ("xnnlower", 3)])
+def test_a_view_is_stored_whole_only_by_stock_and_runs_from_both(by, stored_rows):
+    module = programs.Function(lambda m, x: torch.nn.functional.linear(x, m.weight))
+    module.register_buffer("weight", torch.randn(8, 4)[:3])
+    exported = programs.export(module, (torch.randn(2, 4),), by)
+    graph = read_blob(forward(exported).delegate_calls[0].delegate.blob)
+    constants = [(value.dims, value.constant.size) for value in graph.values.values() if value.constant]
+    assert constants == [((3, 4), stored_rows * 4 * 4)]
+    with load(exported.pte) as model:
+        exported.assert_matches(model(*exported.inputs))
 
 
 def test_a_partly_delegated_program_lists_what_is_outside():
