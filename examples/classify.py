@@ -26,8 +26,8 @@ def main() -> int:
 
     partitioner = XnnpackPartitioner()
     edge = to_edge_transform_and_lower(torch.export.export(model, (image,)), partitioner=[partitioner])
-    calls = edge.exported_program().graph.find_nodes(op="get_attr")
-    print(f"Delegates: {len(calls)}. Operators outside: {len(partitioner.report)}.")
+    delegates = edge.exported_program().graph.find_nodes(op="get_attr")
+    print(f"Delegates: {len(delegates)}. Operators outside: {len(partitioner.report)}.")
 
     torch.set_num_threads(THREADS)
     stock_runtime.set_threads(THREADS)

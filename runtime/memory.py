@@ -1,11 +1,13 @@
-"""Memory that XNNPACK may read: aligned, and with room for its kernels to read past the end."""
+"""The bytes of weights, and memory that XNNPACK may read: aligned, with room for its kernels to read past the end."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
+from xnnlower.serialization.errors import FormatError, require
 from xnnlower.serialization.graph import Shape
 
 Data = bytes | bytearray | memoryview | np.ndarray
@@ -24,6 +26,15 @@ def as_bytes(data: Data) -> np.ndarray:
     if isinstance(data, np.ndarray):
         return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
     return np.frombuffer(data, np.uint8)
+
+
+def look_up(named_data: Mapping[str, Data], key: str, size: int) -> Data:
+    if key not in named_data:
+        raise FormatError(f"the weights {key!r} are missing; if they were saved to a .ptd file, pass it as `data`")
+    data = named_data[key]
+    found = len(as_bytes(data))
+    require(found >= size, f"the weights {key!r} have {found} bytes, and should have {size}")
+    return data
 
 
 class Buffer:

@@ -17,17 +17,15 @@ from xnnlower.runtime.tensors import plausible_input
 from xnnlower.serialization.graph import (
     BINARY,
     UNARY,
+    UNKNOWN_SOURCE,
     ArgMaxPooling,
     Convolution,
     Node,
     Op,
     Pooling,
     Shape,
-    Source,
 )
 from xnnlower.serialization.pte import PathOrBytes
-
-_UNKNOWN = Source("", "", "")
 
 
 @dataclass(frozen=True)
@@ -59,17 +57,21 @@ def profile(
     if runs < 1:
         raise ValueError(f"runs must be at least 1, not {runs}")
     with Model(*read_method(source, method, data), threads, profile=True) as model:
-        if inputs is None:
-            random = np.random.default_rng(0)
-            inputs = [plausible_input(value, random) for value in model.inputs]
-        executors = [step.executor for step in model.steps]
-        timings: list[list[list[tuple[str, float]]]] = [[] for _ in executors]
+        return profile_model(model, inputs, runs)
+
+
+def profile_model(model: Model, inputs: Sequence[Any] | None, runs: int) -> list[OperatorProfile]:
+    """As `profile`, for a model that was made with `profile=True`."""
+    if inputs is None:
+        random = np.random.default_rng(0)
+        inputs = [plausible_input(value, random) for value in model.inputs]
+    timings: dict[Executor, list[list[tuple[str, float]]]] = {step.executor: [] for step in model.steps}
+    model(*inputs)
+    for _ in range(runs):
         model(*inputs)
-        for _ in range(runs):
-            model(*inputs)
-            for executor, history in zip(executors, timings, strict=True):
-                history.append(executor.operator_timings())
-        return [row for pair in zip(executors, timings, strict=True) for row in describe_operators(*pair)]
+        for executor, history in timings.items():
+            history.append(executor.operator_timings())
+    return [row for executor, history in timings.items() for row in describe_operators(executor, history)]
 
 
 def describe_operators(executor: Executor, runs: Sequence[Sequence[tuple[str, float]]]) -> list[OperatorProfile]:
@@ -82,7 +84,7 @@ def describe_operators(executor: Executor, runs: Sequence[Sequence[tuple[str, fl
     for index, (name, node) in enumerate(zip(names, nodes, strict=True)):
         # What XNNPACK adds, such as a conversion for want of a 16-bit kernel, is charged to the line before it.
         neighbour = node or neighbour
-        origin = graph.sources.get(neighbour.debug_handle, _UNKNOWN) if neighbour else _UNKNOWN
+        origin = graph.source_of(neighbour) if neighbour else UNKNOWN_SOURCE
         milliseconds = statistics.median(run[index][1] for run in runs)
         flops = _flops(node, shapes) if node else 0
         rows.append(

@@ -10,9 +10,8 @@ import numpy as np
 
 from xnnlower.runtime.define_nodes import define_node
 from xnnlower.runtime.library import check, ffi, xnnpack
-from xnnlower.runtime.memory import Data, address, as_bytes, borrow_or_copy, padded_copy
+from xnnlower.runtime.memory import Data, address, as_bytes, borrow_or_copy, look_up, padded_copy
 from xnnlower.serialization.blob_schema import EXTERNAL_INPUT, EXTERNAL_OUTPUT, NO_ID
-from xnnlower.serialization.errors import FormatError, require
 from xnnlower.serialization.graph import (
     Constant,
     Datatype,
@@ -50,15 +49,6 @@ def create_runtime(
         flags = _PROFILING if profile else 0
         check(library.xnn_create_runtime_v4(subgraph, ffi.NULL, ffi.NULL, pool, flags, handle), "prepare the graph")
     return ffi.gc(handle[0], library.xnn_delete_runtime), builder.kept
-
-
-def look_up(named_data: Mapping[str, Data], key: str, size: int) -> Data:
-    if key not in named_data:
-        raise FormatError(f"the weights {key!r} are missing; if they were saved to a .ptd file, pass it as `data`")
-    data = named_data[key]
-    found = len(as_bytes(data))
-    require(found >= size, f"the weights {key!r} have {found} bytes, and should have {size}")
-    return data
 
 
 class _Builder:

@@ -9,8 +9,7 @@ import numpy as np
 
 from xnnlower.runtime.dtypes import numpy_dtype
 from xnnlower.runtime.errors import InputError
-from xnnlower.runtime.memory import Data, as_bytes
-from xnnlower.runtime.subgraph import look_up
+from xnnlower.runtime.memory import Data, as_bytes, look_up
 from xnnlower.serialization.errors import require
 from xnnlower.serialization.program import Dynamism, ProgramValue, Tensor
 from xnnlower.serialization.shapes import fits_element_limit

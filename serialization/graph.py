@@ -301,6 +301,9 @@ class Source:
     line: str
 
 
+UNKNOWN_SOURCE = Source("", "", "")
+
+
 @dataclass(frozen=True)
 class Graph:
     nodes: tuple[Node, ...]  # In dependency order.
@@ -309,3 +312,6 @@ class Graph:
     inputs: Mapping[int, int]
     outputs: Mapping[int, int]
     sources: Mapping[int, Source] = field(default_factory=dict)  # By debug handle.
+
+    def source_of(self, node: Node) -> Source:
+        return self.sources.get(node.debug_handle, UNKNOWN_SOURCE)

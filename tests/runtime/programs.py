@@ -3,7 +3,6 @@
 import functools
 from dataclasses import dataclass, field
 
-import ml_dtypes
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -17,6 +16,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from xnnlower import XnnpackPartitioner
+from xnnlower.tools.tensors import to_numpy
 
 PARTITIONERS = {"stock": StockPartitioner, "xnnlower": XnnpackPartitioner}
 
@@ -42,14 +42,6 @@ class Exported:
                 continue
             assert (result.dtype, result.shape) == (value.dtype, value.shape)
             np.testing.assert_allclose(result.astype(float), value.astype(float), self.tolerance, self.tolerance)
-
-
-def to_numpy(value):
-    if not isinstance(value, torch.Tensor):
-        return value
-    if value.dtype == torch.bfloat16:
-        return value.detach().float().numpy().astype(ml_dtypes.bfloat16)
-    return value.detach().numpy()
 
 
 def export(module, example, by="stock", dynamic_shapes=None, config=None, tolerance=1e-4, **options):

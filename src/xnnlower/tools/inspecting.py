@@ -9,14 +9,12 @@ from collections.abc import Iterator
 
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.errors import FormatError
-from xnnlower.serialization.graph import Graph, Named, Node, Shape, Source
+from xnnlower.serialization.graph import Graph, Named, Node, Shape
 from xnnlower.serialization.program import XNNPACK_BACKEND, Delegate, Dynamism, ProgramValue, Tensor
 from xnnlower.serialization.pte import read_pte
 from xnnlower.tools.files import FilePath
 from xnnlower.tools.pte_files import INPUT_NAMES_METHOD, Signature, reading_files
 from xnnlower.tools.report import Report
-
-_UNKNOWN = Source("", "", "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +112,7 @@ def _delegate_contents(delegate: Delegate, weights: dict[object, Weight]) -> Del
 
 
 def _described(node: Node, graph: Graph) -> DelegateNode:
-    source = graph.sources.get(node.debug_handle, _UNKNOWN)
+    source = graph.source_of(node)
     return DelegateNode(
         kind=node.op.name,
         datatype=graph.values[node.outputs[0]].datatype.name.lower(),
@@ -127,7 +125,7 @@ def _described(node: Node, graph: Graph) -> DelegateNode:
 
 def _weights(graph: Graph) -> Iterator[tuple[object, Weight]]:
     for node in graph.nodes:
-        module = graph.sources.get(node.debug_handle, _UNKNOWN).module
+        module = graph.source_of(node).module
         for value in (graph.values[value_id] for value_id in node.inputs):
             if value.constant is not None:
                 identity = value.constant.key if isinstance(value.constant, Named) else value.constant

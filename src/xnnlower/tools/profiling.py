@@ -15,7 +15,7 @@ from xnnlower import runtime
 from xnnlower.runtime import OperatorProfile
 from xnnlower.runtime.memory import Data
 from xnnlower.runtime.model import read_method
-from xnnlower.runtime.profiler import describe_operators
+from xnnlower.runtime.profiler import profile_model
 from xnnlower.runtime.tensors import is_constant, plausible_input
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.program import XNNPACK_BACKEND, Method, Tensor
@@ -128,14 +128,8 @@ def _profile_delegates_alone(
         reads = dict.fromkeys(call.arguments[position] for position in read_blob(call.delegate.blob).inputs)
         inputs = tuple(i for i in reads if isinstance(value := method.values[i], Tensor) and not is_constant(value))
         alone = dataclasses.replace(method, inputs=inputs, outputs=(), instructions=(call,))
-        arguments, timings = _random_arguments(alone), []
         with runtime.Model(alone, named_data, threads, profile=True) as model:
-            executor = model.steps[0].executor
-            model(*arguments)
-            for _ in range(runs):
-                model(*arguments)
-                timings.append(executor.operator_timings())
-            rows += describe_operators(executor, timings)
+            rows += profile_model(model, None, runs)
     return rows
 
 
