@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from xnnlower.backend.calls import source_of
 from xnnlower.backend.ir import FLOAT, Node, Virtual, in_order
-from xnnlower.backend.packing import Packer, Stored
+from xnnlower.backend.packing import Packer, Stored, is_worth_inlining
 from xnnlower.backend.passes.operands import filter_of
 from xnnlower.backend.sizes import Varying, example_shape
 from xnnlower.serialization import graph as wire
@@ -21,9 +21,10 @@ class Encoded:
     debug_handles: dict[int, tuple[int, ...]]  # From each node's handle to those of the FX nodes that it computes.
 
 
-def encode(outputs: Sequence[Node], input_count: int, source_map: bool = False) -> Encoded:
+def encode(outputs: Sequence[Node], input_count: int, source_map: bool = False, may_inline: bool = False) -> Encoded:
     outputs = _each_with_a_value_of_its_own(outputs)
-    packer = Packer()
+    order = in_order(outputs)
+    packer = Packer(may_inline and is_worth_inlining([node.params for node in order if node.op is Virtual.CONSTANT]))
     values: list[wire.Value] = []
     ids: dict[Node, int] = {}
     packed: dict[tuple[object, ...], list[int]] = {}
@@ -35,8 +36,9 @@ def encode(outputs: Sequence[Node], input_count: int, source_map: bool = False) 
         values.append(value)
         return len(values) - 1
 
-    order = [node for node in in_order(outputs) if node.op is not Virtual.CONSTANT]
     for node in order:
+        if node.op is Virtual.CONSTANT:
+            continue
         ids[node] = define(wire.Value(node.type.datatype, example_shape(node.shape), None, node.type.quantization))
         if node.op is Virtual.INPUT:
             continue

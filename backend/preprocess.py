@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from xnnlower.backend.options import PLACEMENT, Options
 from xnnlower.backend.passes.pipeline import run_passes
 from xnnlower.backend.weights import SMALL
 from xnnlower.serialization.blob import write_blob
+from xnnlower.serialization.graph import Inline
 from xnnlower.serialization.verify import verify, verify_constant_lifetimes
 
 _ALIGNMENT = 16
@@ -66,7 +67,7 @@ def _compile_together(programs: list[ExportedProgram]) -> list[Encoded]:
         encoded if _weight_addresses(program).isdisjoint(shared) else compile_program(program, shared)
         for program, encoded in zip(programs, folded, strict=True)
     ]
-    return untouched if _stored_bytes(folded) > _WORTH_FOLDING * _stored_bytes(untouched) else folded
+    return untouched if _footprint(folded) > _WORTH_FOLDING * _footprint(untouched) else folded
 
 
 def _weight_addresses(program: ExportedProgram) -> set[int]:
@@ -74,11 +75,14 @@ def _weight_addresses(program: ExportedProgram) -> set[int]:
     return {tensor.data_ptr() for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.numel() > SMALL}
 
 
-def _stored_bytes(delegates: list[Encoded]) -> int:
-    return sum(map(len, {stored.data for encoded in delegates for stored in encoded.named_data.values()}))
+def _footprint(delegates: list[Encoded]) -> int:
+    """Bytes of weights. Inline ones count twice, since delegates cannot share their packed form either."""
+    named = {stored.data for encoded in delegates for stored in encoded.named_data.values()}
+    constants = (value.constant for encoded in delegates for value in encoded.graph.values.values())
+    return sum(map(len, named)) + 2 * sum(constant.size for constant in constants if isinstance(constant, Inline))
 
 
-def compile_program(program: ExportedProgram, shared: Iterable[int] = ()) -> Encoded:
+def compile_program(program: ExportedProgram, shared: Collection[int] = ()) -> Encoded:
     graph, constants = program.graph, Constants(program)
     inputs = [node for node in graph.find_nodes(op="placeholder") if node not in constants]
     emitter = Emitter(constants, inputs)
@@ -93,7 +97,7 @@ def compile_program(program: ExportedProgram, shared: Iterable[int] = ()) -> Enc
         tuner = functools.partial(tune, tuning=options.tuning)
     outputs = [emitter.output(node) for node in graph.output_node().args[0]]
     outputs = run_passes(outputs, emitter.inputs, options.optimize, tuner, shared)
-    return encode(outputs, len(inputs), options.source_map)
+    return encode(outputs, len(inputs), options.source_map, may_inline=not shared)
 
 
 class _BackendId(str):

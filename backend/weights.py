@@ -43,7 +43,7 @@ class Weights:
             return None
         if self.scales is None:
             values = (self.values.float() * factors).to(self.values.dtype if self.is_half else torch.float32)
-            underflows = self.is_half and values.abs().max() < 2**-10 <= self.values.abs().max()
+            underflows = self.is_half and _nears_denormals(self.values, values, factors)
             return None if underflows or not all_finite(values) else dataclasses.replace(self, values=values)
         factors = factors.reshape((1,) * (self.values.dim() - factors.dim()) + factors.shape)
         along_rows_only = factors.numel() == factors.shape[0] and self.scales.shape[0] in (1, self.values.shape[0])
@@ -54,6 +54,12 @@ class Weights:
     @property
     def is_half(self) -> bool:
         return self.values.dtype in (torch.float16, torch.bfloat16)
+
+
+def _nears_denormals(before: torch.Tensor, after: torch.Tensor, factors: torch.Tensor) -> bool:
+    """Whether some factor shrinks all of its weights toward float16's denormals, which Arm takes for zero."""
+    axes = [axis for axis, size in enumerate(factors.shape) if size == 1]
+    return bool(((after.abs().amax(axes) < 2**-10) & (before.abs().amax(axes) >= 2**-10)).any())
 
 
 def all_finite(values: torch.Tensor) -> bool:

@@ -3,6 +3,8 @@ import gc
 import pytest
 import torch
 
+import xnnlower.tools.stock_runtime  # noqa: F401  (loads ExecuTorch's libraries in the order that they need)
+
 
 def pytest_addoption(parser):
     parser.addoption("--all-samples", action="store_true", help="run every OpInfo sample, not a spread of them")

@@ -28,8 +28,8 @@ from xnnlower.serialization.graph import Op
 NATIVE = Trait.NATIVE_HALF | Trait.BROADCASTS
 
 
-def _register_unary(target: OpOverload, op: Op) -> None:
-    lowers(target, traits=NATIVE)(lambda x: unary(op, x))
+def _register_unary(target: OpOverload, op: Op, traits: Trait = NATIVE) -> None:
+    lowers(target, traits=traits)(lambda x: unary(op, x))
 
 
 def _register_binary(op: Op, *targets: OpOverload) -> None:
@@ -40,19 +40,21 @@ _register_unary(aten.abs.default, Op.Abs)
 _register_unary(aten.neg.default, Op.Negate)
 _register_unary(aten.ceil.default, Op.Ceiling)
 _register_unary(aten.floor.default, Op.Floor)
-_register_unary(aten.sqrt.default, Op.SquareRoot)
-_register_unary(aten.exp.default, Op.Exp)
-_register_unary(aten.log.default, Op.Log)
-_register_unary(aten.sin.default, Op.Sin)
-_register_unary(aten.cos.default, Op.Cos)
+# In float16, Arm's kernels fail on large operands, and x86's root of -0.0 is NaN.
+_register_unary(aten.sqrt.default, Op.SquareRoot, Trait.BROADCASTS)
+_register_unary(aten.exp.default, Op.Exp, Trait.BROADCASTS)
+_register_unary(aten.log.default, Op.Log, Trait.BROADCASTS)
+_register_unary(aten.sin.default, Op.Sin, Trait.BROADCASTS)
+_register_unary(aten.cos.default, Op.Cos, Trait.BROADCASTS)
 _register_unary(aten.tanh.default, Op.Tanh)
 _register_unary(aten.sigmoid.default, Op.Sigmoid)
 
 _register_binary(Op.Multiply, aten.mul.Tensor, aten.mul.Scalar)
-_register_binary(Op.Div, aten.div.Tensor, aten.div.Scalar)
 _register_binary(Op.Minimum, aten.minimum.default)
 _register_binary(Op.Maximum, aten.maximum.default)
 
+# Not in float16, where Arm takes a divisor's epsilon of 1e-6 for zero.
+lowers(aten.div.Tensor, aten.div.Scalar, traits=Trait.BROADCASTS)(lambda x, other: divide(x, other))
 lowers(aten.rsqrt.default)(reciprocal_sqrt)
 lowers(aten.reciprocal.default)(lambda x: divide(1.0, x))
 lowers(aten.log2.default)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(2)))

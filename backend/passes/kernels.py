@@ -16,7 +16,7 @@ from xnnlower.backend.ir import FLOAT, HALF, Node
 from xnnlower.backend.passes.copies import unwound
 from xnnlower.backend.passes.operands import bias_of, channel_operand, filter_of
 from xnnlower.backend.passes.rewriter import Readers, rule
-from xnnlower.backend.passes.weight_folding import finished, with_weights
+from xnnlower.backend.passes.weight_folding import sum_of_parts, with_weights
 from xnnlower.backend.sizes import Shape, Varying, count_varying, example, example_shape, product
 from xnnlower.backend.weights import SMALL, Weights
 from xnnlower.serialization.graph import Convolution, Op
@@ -89,11 +89,7 @@ def split_large_depthwise(node: Node, readers: Readers) -> Node | None:
         slides[axis - 1] = slide.but(kernel=count, before=max(before, 0), after=max(after, 0))
         rows = filter.moved(functools.partial(torch.narrow, dim=axis, start=first, length=count))
         parts.append(depthwise(source, rows, node.shape, **window_fields(*slides)))
-    if not parts:
-        return None
-    parts[0] = parts[0].but(inputs=(*parts[0].inputs, *node.inputs[2:]))
-    total = functools.reduce(functools.partial(nodes.binary, Op.Add), parts)
-    return finished(total, node.but(inputs=node.inputs[:2]))
+    return sum_of_parts(parts, node) if parts else None
 
 
 @rule(Op.Conv2d)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 
 from xnnlower.backend.builder import nodes
-from xnnlower.backend.ir import FLOAT, Node, Virtual
+from xnnlower.backend.ir import FLOAT, HALF, Node, Virtual
 from xnnlower.backend.passes.int8 import channel_scales
-from xnnlower.backend.passes.operands import filter_of
+from xnnlower.backend.passes.operands import filter_of, is_widening
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.passes.weight_folding import finished
 from xnnlower.backend.sizes import count_varying
@@ -83,7 +83,19 @@ def read_right_factor_transposed(node: Node, readers: Readers) -> Node | None:
     return node.but(inputs=(left, nodes.transpose(right.source, perm)), flags=node.flags ^ TRANSPOSE_WEIGHTS)
 
 
+@rule(Op.StaticConstantPad)
+def pad_apart_from_half(node: Node, readers: Readers) -> Node | None:
+    """Where XNNPACK runs a float16 node in float32 for want of a kernel, it garbles the value of a pad that follows."""
+    source = node.source.source if is_widening(node.source) else node.source
+    if node.params.padding_value == 0 or source.type != HALF or source.op is Virtual.INPUT:
+        return None
+    wide = nodes.convert(node.source, FLOAT)
+    # XNNPACK would remove a Copy.
+    return nodes.convert(node.but(inputs=(nodes.binary(Op.Maximum, wide, wide),), type=FLOAT), node.type)
+
+
 RULES = [
+    pad_apart_from_half,
     keep_in_float,
     widen_filter_of_float_convolution,
     weight_only_linear,

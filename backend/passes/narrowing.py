@@ -1,4 +1,4 @@
-"""Moves data in its narrow type, and runs float16 nodes in float16.
+"""Moves data in its narrow type.
 
 Visitors compute in float32 between Convert nodes. Widening moves past whatever only rearranges elements, narrowing
 moves ahead of it, and where the two meet they cancel.
@@ -6,19 +6,16 @@ moves ahead of it, and where the two meet they cancel.
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from xnnlower.backend.builder import nodes
-from xnnlower.backend.ir import FLOAT, HALF, MOVEMENT, Node, Type, Virtual
-from xnnlower.backend.passes.operands import constant_of, filter_of, is_widening
+from xnnlower.backend.ir import FLOAT, HALF, MOVEMENT, Node, Type
+from xnnlower.backend.passes.operands import is_widening
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.sizes import count_varying
-from xnnlower.serialization.graph import BINARY, UNARY, WEIGHTED, Datatype, Op, PerTensor
+from xnnlower.serialization.graph import Datatype, Op, PerTensor
 
 _CARRIERS = {*MOVEMENT, Op.MaxPooling2d}
-_HALF_MAX = torch.finfo(torch.float16).max
 
 
 def _can_carry(node: Node, type: Type) -> bool:
@@ -62,27 +59,4 @@ def narrow_earlier(node: Node, readers: Readers) -> Node | None:
     return inner.but(inputs=tuple(nodes.convert(source, node.type) for source in inner.inputs), type=node.type)
 
 
-@rule(*BINARY, *UNARY, *(WEIGHTED - {Op.ConvTranspose2d}), Op.BatchMatrixMultiply, Op.StaticResizeBilinear2D)
-def run_in_half(node: Node, readers: Readers) -> Node | None:
-    if node.precision != HALF or node.type != FLOAT or node.is_constant:
-        return None
-    if node.op in WEIGHTED and (filter_of(node).values.dtype != torch.float16 or filter_of(node).scales is not None):
-        return None
-    if not all(_fits_half(source) for source in node.inputs):
-        return None
-    if node.bounds and len(set(torch.tensor(node.bounds).half().tolist())) == 1:
-        return None
-    inputs = tuple(nodes.convert(source, HALF) for source in node.inputs)
-    return nodes.convert(node.but(inputs=inputs, type=HALF), FLOAT)
-
-
-def _fits_half(node: Node) -> bool:
-    if node.op is not Virtual.CONSTANT or node.params.values.dtype == torch.float16:
-        return True
-    values = constant_of(node)
-    assert values is not None
-    peak = values.abs().nan_to_num(0, 0, 0).max().item()
-    return node.params.scales is None and (peak == 0 or math.ldexp(1, -14) <= peak <= _HALF_MAX)
-
-
-RULES = [cancel_round_trip, widen_later, narrow_earlier, run_in_half]
+RULES = [cancel_round_trip, widen_later, narrow_earlier]

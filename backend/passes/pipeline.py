@@ -9,6 +9,7 @@ from xnnlower.backend.passes import (
     algebra,
     constant_folding,
     copies,
+    half,
     int8,
     kernels,
     legalization,
@@ -26,6 +27,7 @@ SIMPLIFY = [*constant_folding.RULES, *algebra.RULES, *copies.RULES, *weight_fold
 _NARROW = [
     *constant_folding.RULES,
     *narrowing.RULES,
+    *half.RULES,
     *int8.RULES,
     algebra.fuse_clamp,
     weight_folding.fold_padding_into_convolution,

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -119,6 +121,13 @@ def narrow_channels_before_pooling(node: Node, readers: Readers) -> Node | None:
     if padding:
         result = nodes.pad(result, padding.params.pre_paddings, padding.params.post_paddings)
     return finished(pooling.reading(result, shape=node.shape), node)
+
+
+def sum_of_parts(parts: Sequence[Node], layer: Node) -> Node:
+    """`layer`, from layers that each have a part of its filter and neither its bias nor its bounds."""
+    first = parts[0].but(inputs=(*parts[0].inputs, *layer.inputs[2:]))
+    total = functools.reduce(functools.partial(nodes.binary, Op.Add), parts[1:], first)
+    return finished(total, layer.but(inputs=layer.inputs[:2]))
 
 
 def finished(result: Node, layer: Node) -> Node:

@@ -24,6 +24,7 @@ def constant(*shape):
 FILTER, POINTWISE, MATRIX, VECTOR = constant(8, 8, 3, 3), constant(2, 8, 1, 1), constant(96, 8), constant(8)
 DEPTHWISE, PATCHES, RAGGED = constant(8, 1, 7, 7), constant(4, 8, 4, 4), constant(58, 64)
 CHANNELS, REPEATED = VECTOR[:, None, None], VECTOR.repeat(8, 1)
+WIDE = constant(4, 2100).half()
 VALUES = constant(1, 2, 900, 2)
 INTEGERS = (FILTER * 30).to(torch.int8)
 
@@ -106,6 +107,7 @@ CASES = {
     "widen_later": Case(q, lambda y: y[:, 1:].tanh(), True),
     "narrow_earlier": Case(lambda x: torch.cat([x.tanh(), x], 1), q, tolerance=3e-2),
     "run_in_half": Case(torch.tanh, torch.sigmoid, True, tolerance=1e-2, dtype=torch.float16),
+    "split_long_sum": Case(torch.tanh, lambda y: F.linear(y, WIDE), True, (2, 2100), 1e-2, torch.float16),
     "quantize_layer": Case(lambda x: F.conv2d(q(x), quantized_filter()), lambda y: q(y, 0.1), tolerance=3e-2),
     "quantize_arithmetic": Case(lambda x: q(x) + q(x, 0.05), lambda y: q(y, 0.07), tolerance=3e-2),
     "clamp_after_quantizing": Case(F.relu, q, tolerance=3e-2),

@@ -1,4 +1,5 @@
 import dataclasses
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -89,6 +90,7 @@ def test_file_with_other_weights_blames_no_node(files):
     assert "other weights" in report.notes[0]
 
 
+@pytest.mark.skipif(not metadata.version("executorch").startswith("1.5"), reason="1.6 runs this file")
 def test_native_crash_is_reported(xnnlower, tmp_path):
     """The stock partitioner's PReLU reads a constant that the weight cache has freed."""
     program = torch.export.export(nn.Sequential(nn.Conv2d(3, 8, 3), nn.PReLU(8)).eval(), (torch.randn(1, 3, 8, 8),))

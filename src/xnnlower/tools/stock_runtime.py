@@ -8,10 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import executorch
-import executorch.kernels.quantized  # Loads torch, and registers the kernels for quantizing outside a delegate.
+import torch  # noqa: F401  (the bindings link against it)
 
 # executorch.runtime wraps these bindings thinly, but imports the whole exporter, which triples the start-up time.
 from executorch.extension.pybindings import _C as bindings
+
+# isort: split
+# The kernels for quantizing outside a delegate. Loaded first, they tie XNNPACK to torch's own copy of cpuinfo, in which
+# it misreads the CPU's features from torch 2.15 on.
+import executorch.kernels.quantized
 
 # executorch::runtime::set_option(const char*, Span<BackendOption>), which has no Python binding.
 _SET_OPTION = "_ZN10executorch7runtime10set_optionEPKcNS0_4SpanINS0_13BackendOptionEEE"
