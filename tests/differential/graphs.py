@@ -54,7 +54,7 @@ _inputs = st.builds(
 )
 _back = st.sampled_from([0, 0, 0, 0, 1, 2, 3])
 _steps = st.tuples(
-    st.sampled_from([*OPERATIONS, "convolution", "convolution", "linear", "permute", "reshape", "binary"]),
+    st.sampled_from(["permute", *OPERATIONS, "convolution", "convolution", "pooling", "linear", "reshape", "binary"]),
     _back,
     st.integers(0, 5),
     st.integers(0, 2**20),

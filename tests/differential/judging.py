@@ -55,6 +55,7 @@ def judge(descriptions):
             if not partly:
                 _compare(load_ours(lowered.pte), graphs, samples)
     except Exception as error:
+        _blame_decomposition(edge, graphs, samples)
         if partly and not _raised_by_us(error):
             if "error 0x12" in str(error) and _mixes_dim_orders(edge):
                 raise NotOurs("ExecuTorch's own kernels want one dim order for their input and output") from error
@@ -85,6 +86,14 @@ def _raised_by_us(error):
             return True
         frame = frame.tb_next
     return False
+
+
+def _blame_decomposition(edge, graphs, samples):
+    """torch's decompositions are not always true to eager, as for resizing by a factor that keeps the size."""
+    try:
+        _compare(edge.exported_program().module(), graphs, samples)
+    except AssertionError as error:
+        raise NotOurs from error
 
 
 def _blame_executorch(program, graphs, samples):

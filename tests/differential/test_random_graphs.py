@@ -3,6 +3,7 @@ import dataclasses
 
 import pytest
 
+from tests.differential import campaign
 from tests.differential.campaign import batches, draw
 from tests.differential.graphs import Description, Input
 from tests.differential.judging import NotOurs, judge
@@ -50,3 +51,14 @@ def test_a_planted_fault_is_found(monkeypatch):
         for batch in batches(draw(0, 24)):
             with contextlib.suppress(NotOurs):
                 judge(batch)
+
+
+def test_a_failing_graph_shrinks(monkeypatch):
+    def convolves(description):
+        return any(name == "convolution" for name, *_ in description.steps)
+
+    monkeypatch.setattr(campaign, "verdict", lambda batch: ("fault" if convolves(batch[0]) else "right", ""))
+    failing = max(filter(convolves, draw(0, 24)), key=lambda description: len(description.steps))
+    smallest = campaign.shrunk(0, 24, failing)
+    assert convolves(smallest)
+    assert len(smallest.steps) == 2 < len(failing.steps)
