@@ -52,6 +52,7 @@ CANDIDATES = {
     "one padded product": Candidate(Op.Conv2d, functools.partial(_with_padded_products, unrolling.as_one_product)),
     "product per row": Candidate(Op.Conv2d, unrolling.as_product_per_row),
     "product per tap": Candidate(Op.Conv2d, unrolling.as_product_per_tap),
+    "product per phase": Candidate(Op.Conv2d, unrolling.as_product_per_phase),
     "winograd 2": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.TWO), 4 / 3),
     "winograd 4": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.FOUR), 2),
 }

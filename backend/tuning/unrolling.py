@@ -7,6 +7,7 @@ import itertools
 import math
 
 import torch
+from torch.nn import functional
 
 from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.movement import runs_of
@@ -17,13 +18,14 @@ from xnnlower.backend.passes.weight_folding import finished
 from xnnlower.backend.sizes import example
 from xnnlower.serialization.graph import Op
 
+_FEW_CHANNELS = 8
+
 
 def as_one_product(layer: Node) -> Node | None:
     """Each window becomes a row of one matrix."""
     height, _ = slides_of(layer.params)
     windows = nodes.concatenate(_shifted_rows(_row_windows(layer), height, example(layer.shape[1])), 3)
-    product = _product(windows, layer, filter_of(layer).values)
-    return product.but(inputs=(*product.inputs, *layer.inputs[2:]), bounds=layer.bounds)
+    return _whole_product(windows, layer, filter_of(layer).values)
 
 
 def as_product_per_row(layer: Node) -> Node | None:
@@ -45,6 +47,37 @@ def as_product_per_tap(layer: Node) -> Node | None:
     products = [_product(layer.source, layer, filter_of(layer).values[:, y, x]) for y, x in taps]
     shifts = [(y * height.dilation - height.before, x * width.dilation - width.before) for y, x in taps]
     return _shifted_sum(products, layer, shifts)
+
+
+def as_product_per_phase(layer: Node) -> Node | None:
+    """For an image of few channels, whose pixels are too short to copy one at a time.
+
+    With the rows under the filter interleaved, a window is one stretch of memory, and every few windows abut.
+    """
+    height, width = slides_of(layer.params)
+    channels, (batch, rows, columns, outputs) = layer.params.group_input_channels, layer.shape
+    if channels > _FEW_CHANNELS or width.dilation > 1 or height.kernel == 1:
+        return None
+    phases = math.ceil(width.kernel / width.stride)
+    count, step = math.ceil(example(columns) / phases), width.stride * channels
+    image = nodes.reshape(layer.source, (batch, layer.source.shape[1], 1, layer.source.shape[2] * channels))
+    image = window(image, 3, -width.before * channels, ((count + 1) * phases - 1) * step)
+    strips = _shifted_rows(_padded_to_whole_strides(image, 1, height, example(rows)), height, example(rows))
+    interleaved = nodes.transpose(nodes.concatenate(strips, 2), (0, 1, 3, 2))
+    filter = filter_of(layer).values.permute(0, 2, 3, 1).flatten(1, 2)
+    filter = functional.pad(filter, (0, 0, 0, phases * step - width.kernel * channels))
+    lines = nodes.reshape(interleaved, (batch, rows, interleaved.shape[2] * height.kernel))
+    length, products = phases * step * height.kernel, []
+    for phase in range(phases):
+        windows = nodes.narrow(lines, 2, phase * step * height.kernel, count * length)
+        products.append(_whole_product(nodes.reshape(windows, (batch, rows, count, length)), layer, filter))
+    result = nodes.reshape(nodes.concatenate(products, 3), (batch, rows, count * phases, outputs))
+    return nodes.narrow(result, 2, 0, columns)
+
+
+def _whole_product(windows: Node, layer: Node, filter: torch.Tensor) -> Node:
+    product = _product(windows, layer, filter)
+    return product.but(inputs=(*product.inputs, *layer.inputs[2:]), bounds=layer.bounds)
 
 
 def _product(source: Node, layer: Node, filter: torch.Tensor) -> Node:

@@ -18,6 +18,7 @@ def layers():
         nn.Conv2d(32, 24, 3, 1, 3, 2),
         nn.Conv2d(32, 200, 1, 2),
         nn.Conv2d(32, 40, 1),
+        nn.Sequential(nn.Conv2d(32, 3, 1), nn.Conv2d(3, 32, 7, 2, 3)),
     ]
     return Model(lambda m, x: [layer(x).relu() for layer in m.layers], layers=nn.ModuleList(convolutions))
 
