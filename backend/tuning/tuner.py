@@ -55,6 +55,8 @@ CANDIDATES = {
     "product per phase": Candidate(Op.Conv2d, unrolling.as_product_per_phase),
     "winograd 2": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.TWO), 4 / 3),
     "winograd 4": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.FOUR), 2),
+    "batched winograd 2": Candidate(Op.Conv2d, functools.partial(winograd.batched_winograd, winograd.TWO), 4 / 3),
+    "batched winograd 4": Candidate(Op.Conv2d, functools.partial(winograd.batched_winograd, winograd.FOUR), 2),
 }
 _FEWEST_FLOPS = 500_000
 # A candidate must take at most this share of the time of the one that it replaces.

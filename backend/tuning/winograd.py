@@ -1,6 +1,6 @@
 """Winograd's minimal filtering, F(2, 3) and F(4, 3), from XNNPACK's nodes.
 
-Strided depthwise convolutions transform the input tiles, one FullyConnected multiplies each tile position, and
+Strided depthwise convolutions transform the input tiles, a matrix product multiplies each tile position, and
 additions transform back. The matrices are those of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
 """
 
@@ -16,7 +16,7 @@ from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.windows import Slide, slides_of, window_fields
 from xnnlower.backend.ir import Node
 from xnnlower.backend.passes.kernels import depthwise
-from xnnlower.backend.passes.operands import filter_of
+from xnnlower.backend.passes.operands import bias_of, filter_of
 from xnnlower.backend.sizes import example, replaced
 from xnnlower.backend.tuning.unrolling import window
 from xnnlower.backend.weights import Weights
@@ -91,36 +91,93 @@ FOUR = Transform(
 )
 
 
-def winograd(transform: Transform, layer: Node) -> Node | None:
-    params, slides, weights = layer.params, slides_of(layer.params), filter_of(layer)
-    if (
-        any(slide.kernel not in (1, 3) or slide.stride > 1 or slide.dilation > 1 for slide in slides)
-        or params.taps == 1
+@dataclasses.dataclass(frozen=True)
+class _Tiling:
+    layer: Node
+    down: Transform
+    across: Transform
+
+    @property
+    def rows(self) -> int:
+        return math.ceil(example(self.layer.shape[1]) / self.down.tile)
+
+    @property
+    def columns(self) -> int:
+        return math.ceil(example(self.layer.shape[2]) / self.across.tile)
+
+    def filters(self) -> torch.Tensor:
+        """[position down, position across, output, input]."""
+        matrices = (torch.tensor(each.filters, dtype=torch.float64) for each in (self.down, self.across))
+        return torch.einsum("iy,jx,oyxc->ijoc", *matrices, filter_of(self.layer).values.double()).float()
+
+    def constant(self, values: torch.Tensor) -> Node:
+        return nodes.constant(Weights(values.contiguous(), None, filter_of(self.layer).external_tag))
+
+    def strips(self) -> list[Node]:
+        padding = self.layer.params.padding_top
+        return [_transformed(self.layer.source, 1, row, self.down.tile, padding, self.rows) for row in self.down.inputs]
+
+    def tiles(self, strip: Node) -> list[Node]:
+        padding = self.layer.params.padding_left
+        return [_transformed(strip, 2, row, self.across.tile, padding, self.columns) for row in self.across.inputs]
+
+    def image(self, tile_rows: Sequence[Node]) -> Node:
+        batch, height, width, outputs = self.layer.shape
+        image = nodes.concatenate(self.down.outputs(tile_rows), 2)
+        image = nodes.reshape(image, (batch, self.rows * self.down.tile, self.columns * self.across.tile, outputs))
+        image = nodes.narrow(nodes.narrow(image, 1, 0, height), 2, 0, width)
+        return nodes.unary(Op.Clamp, image, bounds=self.layer.bounds) if self.layer.bounds else image
+
+    @property
+    def center(self) -> tuple[int, int]:
+        """Every output adds this position once, so the bias goes there."""
+        return min(1, self.down.tile - 1), min(1, self.across.tile - 1)
+
+
+def _tiling(transform: Transform, layer: Node) -> _Tiling | None:
+    params, slides = layer.params, slides_of(layer.params)
+    if params.taps == 1 or any(
+        slide.kernel not in (1, 3) or slide.stride > 1 or slide.dilation > 1 for slide in slides
     ):
         return None
-    if min(params.group_input_channels, params.group_output_channels) < _FEWEST_CHANNELS or weights.shared:
+    if min(params.group_input_channels, params.group_output_channels) < _FEWEST_CHANNELS or filter_of(layer).shared:
         return None
     if any(example(size) < transform.tile for size in layer.source.shape[1:3]):
         return None
-    down, across = (transform if slide.kernel == 3 else _NONE for slide in slides)
-    rows, columns = math.ceil(example(layer.shape[1]) / down.tile), math.ceil(example(layer.shape[2]) / across.tile)
-    matrices = (torch.tensor(each.filters, dtype=torch.float64) for each in (down, across))
-    filters = torch.einsum("iy,jx,oyxc->ijoc", *matrices, weights.values.double()).float().contiguous()
-    # Every output adds this position once, so the bias goes there.
-    center = min(1, down.tile - 1), min(1, across.tile - 1)
-    tile_rows = []
-    for i, vertical in enumerate(down.inputs):
-        strip = _transformed(layer.source, 1, vertical, down.tile, slides[0].before, rows)
+    return _Tiling(layer, *(transform if slide.kernel == 3 else _NONE for slide in slides))
+
+
+def winograd(transform: Transform, layer: Node) -> Node | None:
+    """One small product for each tile position, so that what a node writes is still in the cache for the next."""
+    if (tiling := _tiling(transform, layer)) is None:
+        return None
+    filters, tile_rows = tiling.filters(), []
+    for i, strip in enumerate(tiling.strips()):
         products = []
-        for j, horizontal in enumerate(across.inputs):
-            tiles = _transformed(strip, 2, horizontal, across.tile, slides[1].before, columns)
-            product = nodes.fully_connected(tiles, nodes.constant(Weights(filters[i, j], None, weights.external_tag)))
-            products.append(product.but(inputs=(*product.inputs, *layer.inputs[2:])) if (i, j) == center else product)
-        tile_rows.append(nodes.concatenate(across.outputs(products), 3))
-    image = nodes.concatenate(down.outputs(tile_rows), 2)
-    image = nodes.reshape(image, (layer.shape[0], rows * down.tile, columns * across.tile, layer.shape[3]))
-    image = nodes.narrow(nodes.narrow(image, 1, 0, layer.shape[1]), 2, 0, layer.shape[2])
-    return nodes.unary(Op.Clamp, image, bounds=layer.bounds) if layer.bounds else image
+        for j, tiles in enumerate(tiling.tiles(strip)):
+            product = nodes.fully_connected(tiles, tiling.constant(filters[i, j]))
+            has_bias = (i, j) == tiling.center
+            products.append(product.but(inputs=(*product.inputs, *layer.inputs[2:])) if has_bias else product)
+        tile_rows.append(nodes.concatenate(tiling.across.outputs(products), 3))
+    return tiling.image(tile_rows)
+
+
+def batched_winograd(transform: Transform, layer: Node) -> Node | None:
+    """One product for each column of tile positions. Threads share a third as many nodes, each of them larger."""
+    if (tiling := _tiling(transform, layer)) is None:
+        return None
+    filters, positions = tiling.filters(), len(tiling.down.inputs)
+    products = []
+    for j, tiles in enumerate(tiling.tiles(nodes.concatenate(tiling.strips(), 0))):
+        matrices = nodes.reshape(tiles, (positions, layer.shape[0] * tiling.rows * tiling.columns, tiles.shape[3]))
+        products.append(nodes.batch_matmul(matrices, tiling.constant(filters[:, j]), transposed=True))
+    stacked = nodes.concatenate(tiling.across.outputs(products), 2)
+    shape = (layer.shape[0], tiling.rows, tiling.columns, stacked.shape[2])
+    tile_rows = [nodes.reshape(nodes.narrow(stacked, 0, i, 1), shape) for i in range(positions)]
+    if (bias := bias_of(layer)) is not None:
+        center = tiling.center[0]
+        tile_rows[center] = _add(tile_rows[center], tiling.constant(bias.repeat(tiling.across.tile)))
+    return tiling.image(tile_rows)
 
 
 def _transformed(source: Node, axis: int, row: list[float], tile: int, padding: int, count: int) -> Node:
