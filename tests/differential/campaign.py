@@ -20,7 +20,7 @@ import torch
 
 import xnnlower
 from tests.differential.graphs import Graph, descriptions
-from tests.differential.judging import NotOurs, is_dynamic, judge, uses_decomposed_flow
+from tests.differential.judging import NotOurs, is_dynamic, judge, run_without_delegates, uses_decomposed_flow
 from tests.lowering import export, lower
 
 _ROUND = 250
@@ -62,20 +62,27 @@ class Worker:
 
     def verdict(self, batch):
         """("right" | "not ours" | "fault", details)."""
+        result, details = self._call(judge, batch)
+        if result == "crash":
+            # Some of ExecuTorch's own kernels abort, as amax does on an empty tensor.
+            result = "not ours" if self._call(run_without_delegates, batch)[0] == "crash" else "fault"
+        return result, details
+
+    def _call(self, function, batch):
         if self._child is None:
             context = multiprocessing.get_context("fork")
             self._pipe, theirs = context.Pipe()
             self._child, self._served = context.Process(target=_serve, args=(theirs,), daemon=True), 0
             self._child.start()
             theirs.close()
-        self._pipe.send(batch)
+        self._pipe.send((function, batch))
         self._served += 1
         try:
             outcome = self._pipe.recv()
         except EOFError:
             self._child.join()
-            outcome = "fault", f"crashed with exit code {self._child.exitcode}"
-        if outcome[0] == "fault" or self._served == _BATCHES_PER_WORKER:
+            outcome = "crash", f"crashed with exit code {self._child.exitcode}"
+        if outcome[0] in ("fault", "crash") or self._served == _BATCHES_PER_WORKER:
             self._child.kill()
             self._child = None
         return outcome
@@ -85,9 +92,9 @@ def _serve(pipe):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     gc.disable()
     while True:
-        batch = pipe.recv()
+        function, batch = pipe.recv()
         try:
-            judge(batch)
+            function(batch)
         except NotOurs as error:
             pipe.send(("not ours", repr(error.__cause__)))
         except Exception:

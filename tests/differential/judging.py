@@ -23,8 +23,8 @@ def is_dynamic(description):
     return any(spec.dynamic_axes for spec in description.inputs)
 
 
-def judge(descriptions):
-    """Raises on a fault. Several graphs share one export, since most of its cost is fixed."""
+def _exported(descriptions):
+    """Several graphs share one export, since most of its cost is fixed."""
     graphs = [Graph(description) for description in descriptions]
 
     def together(*inputs):
@@ -36,7 +36,16 @@ def judge(descriptions):
         program = export(together, example, [axes for graph in graphs for axes in graph.dynamic_shapes()])
     except Exception as error:
         raise NotOurs from error
-    samples = [[graph.example for graph in graphs], *_other_sizes(program, graphs)]
+    return program, graphs, [[graph.example for graph in graphs], *_other_sizes(program, graphs)]
+
+
+def run_without_delegates(descriptions):
+    _blame_executorch(*_exported(descriptions))
+
+
+def judge(descriptions):
+    """Raises on a fault."""
+    program, graphs, samples = _exported(descriptions)
     partly = True
     try:
         edge = _to_edge(program, preserving=not uses_decomposed_flow(descriptions[0]))
@@ -44,7 +53,7 @@ def judge(descriptions):
         _blame_executorch(program, graphs, samples)
         raise
     if [node.meta["val"].dtype for node in edge.exported_program().graph.output_node().args[0]] != [
-        output.dtype for output in together(*example)
+        output.dtype for graph in graphs for output in graph(*graph.example)
     ]:
         raise NotOurs("ExecuTorch promotes a 0-d float16 tensor that meets a scalar")
     try:
