@@ -7,7 +7,7 @@ import xnnlower.tools.stock_runtime  # noqa: F401  (loads ExecuTorch's libraries
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-samples", action="store_true", help="run every OpInfo sample, not a spread of them")
+    parser.addoption("--all-samples", action="store_true", help="run up to 200 OpInfo samples of each operator")
 
 
 def pytest_configure(config):

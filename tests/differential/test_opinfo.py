@@ -1,6 +1,6 @@
 """PyTorch's own samples for the operators that we claim: each is delegated and right, or declined with a reason.
 
-A spread of each operator's samples runs by default, and `--all-samples` runs every one.
+A spread of each operator's samples runs by default, and `--all-samples` runs up to 200.
 """
 
 import functools
