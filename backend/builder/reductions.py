@@ -14,11 +14,14 @@ from xnnlower.backend.builder.movement import pad
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize
 from xnnlower.backend.ir import Node
-from xnnlower.backend.sizes import Shape, Size, Varying, largest, product
+from xnnlower.backend.sizes import Shape, Size, Varying, count_varying, largest, product
 from xnnlower.serialization.graph import SAME_PADDING, Convolution, Op, Pooling
 
 _LONGEST_DYNAMIC_WINDOW = 2**16
 _LANES = (32, 16, 8)
+# Elements are added one after another, so rounding errors grow with their number.
+_LONGEST_SERIAL_SUM = 256
+_LONGEST_SINGLE_STAGE = 2**15
 
 
 def _reduced_shape(shape: Shape, axes: Collection[int]) -> Shape:
@@ -48,7 +51,8 @@ def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
     order = [axis for axis in x.memory_order() if x.shape[axis] != 1]
     runs = [list(run) for is_reduced, run in itertools.groupby(order, reduced.__contains__) if is_reduced]
     run = max(runs, key=lambda run: largest(product(x.shape[axis] for axis in run)))
-    if len(run) > 1 and run[-1] == order[-1] and largest(x.shape[run[-1]]) >= min(_LANES):
+    is_long = largest(product(x.shape[axis] for axis in run)) > _LONGEST_SERIAL_SUM
+    if len(run) > 1 and run[-1] == order[-1] and (is_long or largest(x.shape[run[-1]]) >= min(_LANES)):
         run = run[:-1]
     end = order.index(run[-1]) + 1
     inner = order[end:]
@@ -62,6 +66,22 @@ def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
     return [order[: end - len(run)], [], run, inner]
 
 
+def _mean_in_stages(source: Node) -> Node:
+    """`nodes.mean`, with a very long one folded into a square and taken down the columns first."""
+    *outer, height, width, channels = source.shape
+    count = height * width
+    if isinstance(count, Varying) or isinstance(channels, Varying) or count_varying(outer) > 1:
+        return nodes.mean(source)
+    if count <= _LONGEST_SINGLE_STAGE:
+        return nodes.mean(source)
+    columns = 1 << count.bit_length() // 2
+    rows, batch = -(-count // columns), product(outer)
+    flat = nodes.pad_axis(nodes.reshape(source, (batch, count * channels)), 1, 0, (rows * columns - count) * channels)
+    partial = nodes.mean(nodes.reshape(flat, (batch, 1, rows, columns * channels)))
+    result = nodes.mean(nodes.reshape(partial, (*outer, 1, columns, channels)))
+    return scaled(Tensor.of(result), rows * columns / count).contiguous()
+
+
 def mean(x: Tensor, axes: Collection[int]) -> Tensor:
     shape = _reduced_shape(x.shape, axes)
     x, pieces = _pieces(x, axes)
@@ -69,7 +89,8 @@ def mean(x: Tensor, axes: Collection[int]) -> Tensor:
     x = x.unexpanded()
     while reduced := [axis for axis in x.memory_order() if axis in pieces and x.shape[axis] != 1]:
         groups = _mean_groups(x, reduced)
-        x = Tensor.restored(nodes.mean(x.stored(groups)), groups, _reduced_shape(x.shape, [*groups[-3], *groups[-2]]))
+        means = _mean_in_stages(x.stored(groups))
+        x = Tensor.restored(means, groups, _reduced_shape(x.shape, [*groups[-3], *groups[-2]]))
     return x.expand(kept).reshape(shape)
 
 

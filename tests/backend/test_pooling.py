@@ -111,3 +111,10 @@ def test_mean_casts_before_it_reduces(dtype):
 def test_mean_of_int64_is_right():
     model = each(lambda x: x.mean(1, dtype=torch.float32) * 2, lambda x: x.mean(dtype=torch.float16) * 2)
     check(model, torch.randint(0, 2000, (3, 400)), outside=["mean"], tolerance=1e-3)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((2, 500_009), [1]), ((2, 700, 700, 3), [1, 2])])
+def test_very_long_reductions_stay_accurate(shape, axes):
+    model = Model(lambda x: (x.mean(axes), x.var(axes), x.sum(axes)))
+    dynamic = [{0: torch.export.Dim("batch", max=3)}]
+    check(model, torch.rand(shape) + 3, dynamic=dynamic, others=[(torch.rand(1, *shape[1:]),)])

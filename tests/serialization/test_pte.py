@@ -1,5 +1,6 @@
 import io
 import zipfile
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -35,14 +36,15 @@ def test_inputs_that_are_not_tensors():
     assert [repr(method.values[index]) for index in method.inputs[2:4]] == ["7", "True"]
 
 
-@pytest.mark.parametrize(("by", "stored_rows"), [("stock", 8), ("xnnlower", 3)])
-def test_a_view_is_stored_whole_only_by_stock_and_runs_from_both(by, stored_rows):
+@pytest.mark.parametrize("by", programs.PARTITIONERS)
+def test_a_weight_that_is_a_view_runs(by):
     module = programs.Function(lambda m, x: torch.nn.functional.linear(x, m.weight))
     module.register_buffer("weight", torch.randn(8, 4)[:3])
     exported = programs.export(module, (torch.randn(2, 4),), by)
     graph = read_blob(forward(exported).delegate_calls[0].delegate.blob)
     constants = [(value.dims, value.constant.size) for value in graph.values.values() if value.constant]
-    assert constants == [((3, 4), stored_rows * 4 * 4)]
+    stores_all_rows = by == "stock" and metadata.version("executorch").startswith("1.5")
+    assert constants == [((3, 4), (8 if stores_all_rows else 3) * 4 * 4)]
     with load(exported.pte) as model:
         exported.assert_matches(model(*exported.inputs))
 
