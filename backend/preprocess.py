@@ -14,12 +14,12 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
 from xnnlower.backend import operators  # noqa: F401  (registers the configs)
-from xnnlower.backend.constants import Constants
-from xnnlower.backend.emitter import Emitter
-from xnnlower.backend.encoding import Encoded, encode
-from xnnlower.backend.options import PLACEMENT, Options
-from xnnlower.backend.passes.pipeline import run_passes
-from xnnlower.backend.weights import SMALL
+from xnnlower.backend.context import PLACEMENT, Context
+from xnnlower.backend.frontend.emitter import Emitter
+from xnnlower.backend.ir.weights import SMALL
+from xnnlower.backend.output.encoding import Encoded, encode
+from xnnlower.backend.passes.stages import run_passes
+from xnnlower.backend.reading.constants import Constants
 from xnnlower.serialization.blob import write_blob
 from xnnlower.serialization.graph import Inline
 from xnnlower.serialization.verify import verify, verify_constant_lifetimes
@@ -37,13 +37,15 @@ class XnnlowerBackend(BackendDetails):
 
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
-        return _written(compile_program(edge_program))
+        return _written(compile_program(edge_program, Context.of(compile_specs)))
 
     @classmethod
     def preprocess_multimethod(
         cls, edge_programs: dict[str, list[ExportedProgram]], compile_specs: Any
     ) -> dict[str, list[PreprocessResult]]:
-        results = map(_written, _compile_together([each for programs in edge_programs.values() for each in programs]))
+        programs = [program for of_method in edge_programs.values() for program in of_method]
+        contexts = [Context.of(specs) for method in edge_programs for specs in compile_specs[method]]
+        results = map(_written, _compile_together(programs, contexts))
         return {method: [next(results) for _ in programs] for method, programs in edge_programs.items()}
 
 
@@ -56,16 +58,16 @@ def _written(encoded: Encoded) -> PreprocessResult:
     return PreprocessResult(write_blob(encoded.graph), encoded.debug_handles, store.get_named_data_store_output())
 
 
-def _compile_together(programs: list[ExportedProgram]) -> list[Encoded]:
+def _compile_together(programs: list[ExportedProgram], contexts: list[Context]) -> list[Encoded]:
     """Delegates that share a weight mostly fold the same things into it. Where they don't, it is left as it is."""
     uses = collections.Counter(address for program in programs for address in _weight_addresses(program))
     shared = [address for address, count in uses.items() if count > 1]
-    folded = [compile_program(program) for program in programs]
+    folded = list(map(compile_program, programs, contexts))
     if not shared:
         return folded
     untouched = [
-        encoded if _weight_addresses(program).isdisjoint(shared) else compile_program(program, shared)
-        for program, encoded in zip(programs, folded, strict=True)
+        encoded if _weight_addresses(program).isdisjoint(shared) else compile_program(program, context, shared)
+        for program, context, encoded in zip(programs, contexts, folded, strict=True)
     ]
     return untouched if _footprint(folded) > _WORTH_FOLDING * _footprint(untouched) else folded
 
@@ -82,19 +84,19 @@ def _footprint(delegates: list[Encoded]) -> int:
     return sum(map(len, named)) + 2 * sum(constant.size for constant in constants if isinstance(constant, Inline))
 
 
-def compile_program(program: ExportedProgram, shared: Collection[int] = ()) -> Encoded:
+def compile_program(program: ExportedProgram, context: Context, shared: Collection[int] = ()) -> Encoded:
     graph, constants = program.graph, Constants(program)
     inputs = [node for node in graph.find_nodes(op="placeholder") if node not in constants]
     emitter = Emitter(constants, inputs)
     calls = [node for node in graph.nodes if node.op == "call_function"]
     for node in sorted(calls, key=lambda node: node.meta[PLACEMENT].position):
         emitter.emit(node)
-    options: Options = calls[0].meta[PLACEMENT].options
+    options = context.options
     tuner = None
-    if options.tuning:
+    if options.tuned_threads:
         from xnnlower.backend.tuning.tuner import tune  # Only tuning needs our runtime.
 
-        tuner = functools.partial(tune, tuning=options.tuning)
+        tuner = functools.partial(tune, threads=options.tuned_threads, path=calls[0].meta[PLACEMENT].tuning_cache)
     outputs = [emitter.output(node) for node in graph.output_node().args[0]]
     outputs = run_passes(outputs, emitter.inputs, options.optimize, tuner, shared)
     return encode(outputs, len(inputs), options.source_map, may_inline=not shared)

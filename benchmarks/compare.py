@@ -17,8 +17,8 @@ from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from benchmarks import models, report
 from benchmarks.worker import Worker
 from xnnlower import XnnpackPartitioner
+from xnnlower.runtime.timing import medians_in_turns
 from xnnlower.serialization.pte import read_pte
-from xnnlower.tools.timing import medians_in_turns
 
 THREADS = (1, 2)
 

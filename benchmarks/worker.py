@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from xnnlower import runtime
-from xnnlower.tools import stock_runtime
+from xnnlower.stock import runtime as stock_runtime
 
 _BURST_SECONDS = 0.1
 _SLOW_IMPORTS = [

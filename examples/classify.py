@@ -11,8 +11,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 from xnnlower import XnnpackPartitioner, runtime
-from xnnlower.tools import stock_runtime
-from xnnlower.tools.timing import time_in_turns
+from xnnlower.runtime.timing import time_in_turns
+from xnnlower.stock import runtime as stock_runtime
 
 THREADS = 2
 

@@ -9,7 +9,7 @@ from executorch.exir import to_edge_transform_and_lower
 from transformers import AutoModel, AutoTokenizer
 
 from xnnlower import XnnpackPartitioner
-from xnnlower.tools import stock_runtime
+from xnnlower.stock import runtime as stock_runtime
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 LONGEST = 256

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from xnnlower import XnnpackPartitioner
-from xnnlower.tools import stock_runtime
+from xnnlower.stock import runtime as stock_runtime
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT, NEW_TOKENS = 128, 32

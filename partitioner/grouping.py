@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch import fx
 
-from xnnlower.backend.calls import is_item, tensors_of, value_of
-from xnnlower.backend.constants import Constants
+from xnnlower.backend.ir.sizes import is_size
 from xnnlower.backend.operators.registry import Trait, has_trait
-from xnnlower.backend.sizes import is_size
+from xnnlower.backend.reading.calls import is_item, tensors_of, value_of
+from xnnlower.backend.reading.constants import Constants
 
 # Node -> delegate. Delegates can run in the order of their numbers.
 Assignment = dict[fx.Node, int]

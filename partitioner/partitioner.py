@@ -15,8 +15,9 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
-from xnnlower.backend.options import PLACEMENT, Options, Placement, Tuning
+from xnnlower.backend.context import PLACEMENT, Context, Options, Placement
 from xnnlower.backend.preprocess import BACKEND_ID
+from xnnlower.backend.target import Target
 from xnnlower.partitioner.planning import Policy, plan
 from xnnlower.partitioner.preserving import operators_to_preserve, with_stand_ins
 from xnnlower.partitioner.report import Refusal
@@ -38,6 +39,7 @@ class XnnpackPartitioner(Partitioner):
         per_op_mode: bool = False,
         verbose: bool = False,
         *,
+        target: str = "any",
         force_non_static_weights_for_f32_linear: bool = False,
         enable_bf16: bool = False,
         tune: bool = False,
@@ -52,10 +54,11 @@ class XnnpackPartitioner(Partitioner):
             warnings.warn(f"XnnpackPartitioner has no option {', '.join(sorted(unknown))}", stacklevel=2)
         if not isinstance(threads, int) or threads < 1:
             raise ValueError(f"threads must be a positive integer, not {threads!r}")
-        cache = Path(tuning_cache or platformdirs.user_cache_path("xnnlower") / "tuning.json").expanduser()
-        options = Options(bool(enable_bf16), bool(optimize), bool(source_map), Tuning(threads, cache) if tune else None)
+        self._cache = Path(tuning_cache or platformdirs.user_cache_path("xnnlower") / "tuning.json").expanduser()
+        options = Options(bool(enable_bf16), bool(optimize), bool(source_map), threads if tune else None)
         selection = Selection.of(configs, config_precisions)
-        self._policy = Policy(options, selection, per_op_mode, force_non_static_weights_for_f32_linear)
+        context = Context(Target.of(target), options)
+        self._policy = Policy(context, selection, per_op_mode, force_non_static_weights_for_f32_linear)
         self._verbose = verbose
         self._previous: weakref.ref[fx.GraphModule] | None = None
         self.report: list[Refusal] = []
@@ -71,9 +74,9 @@ class XnnpackPartitioner(Partitioner):
         tags = {}
         for number, delegate in enumerate(decided.delegates):
             tag = f"xnnlower{number}"
-            tags[tag] = DelegationSpec(BACKEND_ID, [])
+            tags[tag] = DelegationSpec(BACKEND_ID, self._policy.context.compile_specs())
             for position, node in enumerate(delegate):
-                node.meta[_TAG], node.meta[PLACEMENT] = tag, Placement(position, self._policy.options)
+                node.meta[_TAG], node.meta[PLACEMENT] = tag, Placement(position, self._cache)
         refusals = [Refusal.of(node, error) for node, error in decided.refusals.items()]
         self._record(exported_program.graph_module, refusals)
         if not tags:

@@ -10,11 +10,11 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch import fx
 from torch.export import ExportedProgram
 
-from xnnlower.backend.calls import is_item, item_of, tensors_of
-from xnnlower.backend.checks import check
-from xnnlower.backend.constants import Constants
+from xnnlower.backend.context import Context
 from xnnlower.backend.errors import Unsupported
-from xnnlower.backend.options import Options
+from xnnlower.backend.frontend.checks import check
+from xnnlower.backend.reading.calls import is_item, item_of, tensors_of
+from xnnlower.backend.reading.constants import Constants
 from xnnlower.partitioner import grouping
 from xnnlower.partitioner.selection import Selection, float_linear_weights
 from xnnlower.partitioner.trial import attempt, try_delegate
@@ -26,7 +26,7 @@ _CONSTANT_OUTSIDE = Unsupported("it is constant, but an operator outside the del
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    options: Options
+    context: Context
     selection: Selection
     per_op_mode: bool
     run_time_linear_weights: bool
@@ -36,7 +36,7 @@ class Policy:
 
     def objection(self, node: fx.Node, constants: Constants) -> Unsupported | None:
         def run(node: fx.Node) -> None:
-            check(node, constants, self.options)
+            check(node, constants, self.context.options)
             self.selection.check(node)
 
         return attempt(node, run)

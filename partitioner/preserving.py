@@ -9,10 +9,10 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
-from xnnlower.backend.calls import is_item, tensors_of
-from xnnlower.backend.constants import Constants
 from xnnlower.backend.operators.registry import CONFIGS, Trait, aten
-from xnnlower.backend.stand_ins import STAND_INS
+from xnnlower.backend.reading.calls import is_item, tensors_of
+from xnnlower.backend.reading.constants import Constants
+from xnnlower.backend.reading.stand_ins import STAND_INS
 from xnnlower.partitioner.grouping import is_idle
 from xnnlower.partitioner.planning import Policy, control_flow_bodies
 from xnnlower.partitioner.trial import try_delegate
@@ -38,7 +38,7 @@ def operators_to_preserve(program: ExportedProgram, policy: Policy) -> list[OpOv
 
 def _may_make_refused_products(program: ExportedProgram, preserved: list[OpOverload], policy: Policy) -> bool:
     """Other operators decompose into linear and matmul, and those new nodes would be preserved unchecked."""
-    unlowered = {torch.float64, *([] if policy.options.enable_bf16 else [torch.bfloat16])}
+    unlowered = {torch.float64, *([] if policy.context.options.enable_bf16 else [torch.bfloat16])}
     for node in _calls(program):
         target = node.target
         if not isinstance(target, OpOverload) or target.namespace != "aten" or target in preserved:

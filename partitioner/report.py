@@ -6,8 +6,8 @@ import dataclasses
 
 from torch import fx
 
-from xnnlower.backend.calls import location_of, module_of, name_of
 from xnnlower.backend.errors import Unsupported
+from xnnlower.backend.reading.calls import location_of, module_of, name_of
 
 
 @dataclasses.dataclass(frozen=True)

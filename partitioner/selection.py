@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from xnnlower.backend.calls import arguments_of, is_item, target_of, value_of
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.operators.registry import Trait, aten, has_trait
+from xnnlower.backend.reading.calls import arguments_of, is_item, target_of, value_of
 
 
 class ConfigPrecisionType(enum.Enum):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 from torch import fx
 
-from xnnlower.backend.calls import is_item, item_of, name_of
-from xnnlower.backend.constants import Constants
-from xnnlower.backend.emitter import Emitter
 from xnnlower.backend.errors import Unsupported
+from xnnlower.backend.frontend.emitter import Emitter
+from xnnlower.backend.reading.calls import is_item, item_of, name_of
+from xnnlower.backend.reading.constants import Constants
 
 
 class InternalErrorWarning(UserWarning):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from xnnlower.serialization.graph import Shape
 
 XNNPACK_BACKEND = "XnnpackBackend"
+CONTEXT_SPEC = "xnnlower"  # The key of the compile spec that holds a delegate's target and options, as JSON.
 
 
 class Dynamism(enum.IntEnum):

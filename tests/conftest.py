@@ -3,7 +3,7 @@ import gc
 import pytest
 import torch
 
-import xnnlower.tools.stock_runtime  # noqa: F401  (loads ExecuTorch's libraries in the order that they need)
+import xnnlower.stock.runtime  # noqa: F401  (loads ExecuTorch's libraries in the order that they need)
 
 
 def pytest_addoption(parser):

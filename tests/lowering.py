@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from xnnlower import XnnpackPartitioner, runtime
 from xnnlower.serialization.blob import read_blob
-from xnnlower.tools import stock_runtime
+from xnnlower.stock import runtime as stock_runtime
 
 UNCHECKED = {"_check_ir_validity": False}
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Container, Sequence
 
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.sizes import Size, divides, largest
+from xnnlower.backend.ir.sizes import Size, divides, largest
 
 
 def leader(tensors: Sequence[Tensor]) -> Tensor:

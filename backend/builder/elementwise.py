@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import torch
 
-from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.alignment import leader, split_alike
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir import Type, Virtual
-from xnnlower.backend.sizes import count_varying, example_shape
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import Type, Virtual
+from xnnlower.backend.ir.sizes import count_varying, example_shape
 from xnnlower.serialization.graph import Bounds, Op, Params
 
 Operand = Tensor | float

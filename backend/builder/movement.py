@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.alignment import leader, split_alike
 from xnnlower.backend.builder.elementwise import as_tensor
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize
-from xnnlower.backend.ir import Node, Virtual
-from xnnlower.backend.sizes import Size, Varying, count_varying, divides, example, product, replaced
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import Node, Virtual
+from xnnlower.backend.ir.sizes import Size, Varying, count_varying, divides, example, product, replaced
 
 
 def static(size: Size, what: str) -> int:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.alignment import split_alike
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir import Virtual
-from xnnlower.backend.sizes import count_varying, replaced, squeezed
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import Virtual
+from xnnlower.backend.ir.sizes import count_varying, replaced, squeezed
 from xnnlower.serialization.graph import MAX_RANK, Op
 
 

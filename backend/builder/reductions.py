@@ -7,14 +7,14 @@ from collections.abc import Collection
 
 import torch
 
-from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.alignment import split_alike
 from xnnlower.backend.builder.elementwise import add, as_tensor, multiply, scaled, subtract, unary
 from xnnlower.backend.builder.movement import pad
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize
-from xnnlower.backend.ir import Node
-from xnnlower.backend.sizes import Shape, Size, Varying, count_varying, largest, product
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.sizes import Shape, Size, Varying, count_varying, largest, product
 from xnnlower.serialization.graph import SAME_PADDING, Convolution, Op, Pooling
 
 _LONGEST_DYNAMIC_WINDOW = 2**16

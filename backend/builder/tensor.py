@@ -14,9 +14,9 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from xnnlower.backend.builder import nodes
-from xnnlower.backend.ir import FLOAT, Node
-from xnnlower.backend.sizes import Shape, Size, count_varying, divides, largest, product, replaced, squeezed
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import FLOAT, Node
+from xnnlower.backend.ir.sizes import Shape, Size, count_varying, divides, largest, product, replaced, squeezed
 from xnnlower.serialization.graph import CONCATENATE_BY_COUNT, MAX_RANK, Op
 
 

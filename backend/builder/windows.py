@@ -9,8 +9,8 @@ from typing import Any
 from xnnlower.backend.builder.movement import static
 from xnnlower.backend.builder.products import linear
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir import Node
-from xnnlower.backend.sizes import Size
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.sizes import Size
 from xnnlower.serialization.graph import Convolution, Op, Pooling
 
 

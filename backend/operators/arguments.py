@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.sizes import Shape
+from xnnlower.backend.ir.sizes import Shape
 
 
 class Result(NamedTuple):

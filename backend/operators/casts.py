@@ -8,7 +8,7 @@ import torch
 from xnnlower.backend.builder.elementwise import Operand, as_tensor, convert
 from xnnlower.backend.builder.logic import is_nonzero
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir import BFLOAT, FLOAT, HALF
+from xnnlower.backend.ir.graph import BFLOAT, FLOAT, HALF
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.registry import Trait, aten, lowers
 

@@ -8,15 +8,15 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.elementwise import Operand, maximum, minimum, subtract, unary
 from xnnlower.backend.builder.logic import difference, is_nonzero, is_positive, negation, select
 from xnnlower.backend.builder.reductions import mean
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.calls import arguments_of, target_of, value_of
+from xnnlower.backend.ir import nodes
 from xnnlower.backend.operators.arguments import Result, axes_of
 from xnnlower.backend.operators.attention import without_closed_rows
 from xnnlower.backend.operators.registry import Call, Constraint, Trait, aten, config_of, has_trait, lowers
+from xnnlower.backend.reading.calls import arguments_of, target_of, value_of
 from xnnlower.serialization.graph import Op
 
 LOGIC = Trait.BOOL_RESULT | Trait.BROADCASTS

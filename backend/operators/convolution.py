@@ -6,9 +6,9 @@ from xnnlower.backend.builder.elementwise import add
 from xnnlower.backend.builder.movement import concatenate, pad, static, strided
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import Slide, convolve, deconvolve
+from xnnlower.backend.ir.sizes import replaced
 from xnnlower.backend.operators.arguments import per_channel
 from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
-from xnnlower.backend.sizes import replaced
 
 _CONSTANT_FILTER = Constraint(
     "the filter is constant",

@@ -5,15 +5,15 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from xnnlower.backend.builder import nodes
 from xnnlower.backend.builder.movement import gather, runs_of, static
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.calls import value_of
-from xnnlower.backend.evaluation import evaluate
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.evaluation import evaluate
+from xnnlower.backend.ir.sizes import example_shape, product
+from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.operators.arguments import Result, axis_of
 from xnnlower.backend.operators.registry import Call, Constraint, Trait, aten, lowers
-from xnnlower.backend.sizes import example_shape, product
-from xnnlower.backend.weights import Weights
+from xnnlower.backend.reading.calls import value_of
 
 MOST_RUNS = 512
 

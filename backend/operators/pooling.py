@@ -15,10 +15,10 @@ from xnnlower.backend.builder.movement import gather, pad, static
 from xnnlower.backend.builder.products import mix
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import Slide, pool
+from xnnlower.backend.ir.sizes import Size, always, largest, pointwise
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.registry import INDICES_UNUSED, Trait, aten, lowers
-from xnnlower.backend.sizes import Size, always, largest, pointwise
-from xnnlower.backend.stand_ins import STAND_INS
+from xnnlower.backend.reading.stand_ins import STAND_INS
 from xnnlower.serialization.graph import Op
 
 

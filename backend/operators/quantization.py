@@ -15,9 +15,9 @@ import torchao.quantization.quant_primitives  # noqa: F401
 from xnnlower.backend.builder.elementwise import add, as_tensor, clamp, convert, scaled, unary
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import Unsupported
-from xnnlower.backend.ir import FLOAT, Node, Type, Virtual
+from xnnlower.backend.ir.graph import FLOAT, Node, Type, Virtual
+from xnnlower.backend.ir.sizes import Shape, Size, product
 from xnnlower.backend.operators.registry import Trait, lowers
-from xnnlower.backend.sizes import Shape, Size, product
 from xnnlower.serialization.graph import Datatype, PerTensor
 
 decomposed = torch.ops.quantized_decomposed

@@ -13,8 +13,8 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from xnnlower.backend.calls import arguments_of, is_item, item_of, target_of
-from xnnlower.backend.constants import Constants
+from xnnlower.backend.reading.calls import arguments_of, is_item, item_of, target_of
+from xnnlower.backend.reading.constants import Constants
 
 aten = torch.ops.aten
 

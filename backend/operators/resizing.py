@@ -11,11 +11,11 @@ from xnnlower.backend.builder.movement import gather, repeat_each, static
 from xnnlower.backend.builder.products import mix
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import Unsupported
-from xnnlower.backend.ir import Node
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.sizes import Size, largest
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.indexing import MOST_RUNS
 from xnnlower.backend.operators.registry import Trait, aten, lowers
-from xnnlower.backend.sizes import Size, largest
 from xnnlower.serialization.graph import ALIGN_CORNERS, Op, Resize
 
 _LONGEST_MIXED = 2048

@@ -9,10 +9,10 @@ from xnnlower.backend.builder.elementwise import as_tensor
 from xnnlower.backend.builder.movement import concatenate, gather, narrow, static, strided
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import Slide, pool
-from xnnlower.backend.calls import value_of
+from xnnlower.backend.ir.sizes import Size, Varying, largest, pointwise, product, shape_of
 from xnnlower.backend.operators.arguments import Result, axis_of
 from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
-from xnnlower.backend.sizes import Size, Varying, largest, pointwise, product, shape_of
+from xnnlower.backend.reading.calls import value_of
 from xnnlower.serialization.graph import Op
 
 _FROM_THE_START = "on a dynamic axis, bounds must be fixed and count from the start"

@@ -8,10 +8,10 @@ from typing import Any
 from torch import fx
 
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.calls import value_of
+from xnnlower.backend.ir.sizes import Size, replaced, size_of
 from xnnlower.backend.operators.arguments import Result, axis_of
 from xnnlower.backend.operators.registry import Call, Constraint, Trait, aten, lowers
-from xnnlower.backend.sizes import Size, replaced, size_of
+from xnnlower.backend.reading.calls import value_of
 
 LAZY = Trait.MOVES | Trait.LIGHT
 

@@ -10,7 +10,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from xnnlower.backend.ir import Node, Virtual, in_order
+from xnnlower.backend.ir.graph import Node, Virtual, in_order
 from xnnlower.serialization.graph import Op
 
 _MOST_SWEEPS = 12

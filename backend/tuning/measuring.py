@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from xnnlower.backend.encoding import encode
-from xnnlower.backend.ir import Node
-from xnnlower.backend.passes.pipeline import finish, tidy
-from xnnlower.backend.sizes import example_shape
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.sizes import example_shape
+from xnnlower.backend.output.encoding import encode
+from xnnlower.backend.passes.stages import finish, tidy
 from xnnlower.backend.tuning.cache import Timings
 from xnnlower.runtime.executor import Executor
 

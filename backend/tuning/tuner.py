@@ -8,17 +8,17 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
 
-from xnnlower.backend.ir import FLOAT, Node, Virtual, in_order, substitute
-from xnnlower.backend.options import Tuning
-from xnnlower.backend.passes.kernels import OUTPUT_TILE, with_padded_outputs
-from xnnlower.backend.passes.operands import filter_of
-from xnnlower.backend.passes.pipeline import tidy
-from xnnlower.backend.sizes import count_varying, example, example_shape
-from xnnlower.backend.tuning import unrolling, winograd
+from xnnlower.backend.cost import unrolling, winograd
+from xnnlower.backend.ir.graph import FLOAT, Node, Virtual, in_order, substitute
+from xnnlower.backend.ir.operands import filter_of
+from xnnlower.backend.ir.sizes import count_varying, example, example_shape
+from xnnlower.backend.passes.kernels.special_shapes import OUTPUT_TILE, with_padded_outputs
+from xnnlower.backend.passes.stages import tidy
 from xnnlower.backend.tuning.cache import Cache, Timings
 from xnnlower.backend.tuning.measuring import measure
 from xnnlower.serialization.graph import Op
@@ -67,20 +67,20 @@ _MOST_GROWTH = 1.0
 _BYTES_PER_MILLISECOND = 2e7
 
 
-def tune(outputs: Sequence[Node], tuning: Tuning) -> list[Node]:
+def tune(outputs: Sequence[Node], threads: int, path: Path) -> list[Node]:
     order = in_order(outputs)
     kinds = collections.defaultdict(list)
     for node in filter(_is_tunable, order):
         kinds[_kind(node)].append(node)
     if not kinds:
         return list(outputs)
-    cache = Cache(tuning.cache, tuning.threads)
+    cache = Cache(path, threads)
     unknown = [kind for kind in kinds if cache.get(kind) is None]
     console = Console(stderr=True)
     for kind in (
         track(unknown, "Tuning", console=console, transient=True) if unknown and sys.stderr.isatty() else unknown
     ):
-        cache.put(kind, _timings(kinds[kind][0], tuning.threads))
+        cache.put(kind, _timings(kinds[kind][0], threads))
     budget = _MOST_GROWTH * sum(node.params.values.nbytes for node in order if node.op is Virtual.CONSTANT)
     choices = _choose({layer: cache.get(kind) or {} for kind, layers in kinds.items() for layer in layers}, budget)
     names = {(_kind(layer), filter_of(layer)): name for layer, name in choices.items()}

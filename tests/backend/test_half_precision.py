@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from tests.lowering import Model, assert_matches, check, each, export, load_stock, with_statistics
 from xnnlower import XnnpackPartitioner
-from xnnlower.backend.passes.half import LONGEST_SUM
+from xnnlower.backend.passes.precision.half import LONGEST_SUM
 
 HALF = 1e-2
 

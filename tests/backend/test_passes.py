@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 from tests.backend.test_quantization import decomposed, fake_quantized
 from tests.lowering import check
-from xnnlower.backend.passes import pipeline, rewriter
+from xnnlower.backend.passes import rewriter
+from xnnlower.backend.passes import stages as pipeline
 
 generator = torch.Generator().manual_seed(0)
 

@@ -8,7 +8,7 @@ import torch
 from tests.cli import models
 from xnnlower import tools
 from xnnlower.cli.main import main
-from xnnlower.tools.stock_process import StockProcess
+from xnnlower.stock.process import StockProcess
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ from torch.export import Dim
 
 from tests.cli import models
 from xnnlower import tools
-from xnnlower.tools.calibration import calibration_samples
+from xnnlower.quantization.calibration import calibration_samples
 
 pytestmark = pytest.mark.usefixtures("one_process")
 

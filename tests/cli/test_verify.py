@@ -11,8 +11,8 @@ from torch import nn
 from tests.cli import models
 from xnnlower import tools
 from xnnlower.backend.operators.registry import CONFIGS, aten
+from xnnlower.checking.comparing import Check, compare, rounding_noise
 from xnnlower.serialization.pte import read_pte
-from xnnlower.tools.comparing import Check, compare, rounding_noise
 
 pytestmark = pytest.mark.usefixtures("one_process")
 

@@ -16,7 +16,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from xnnlower import XnnpackPartitioner
-from xnnlower.tools.tensors import to_numpy
+from xnnlower.support.tensors import to_numpy
 
 PARTITIONERS = {"stock": StockPartitioner, "xnnlower": XnnpackPartitioner}
 

@@ -12,8 +12,8 @@ from xnnlower import tools
 from xnnlower.cli.arguments import build_parser
 from xnnlower.cli.rendering import render
 from xnnlower.cli.terminal import consoles, showing_progress, text
-from xnnlower.tools.errors import CheckFailed, ToolError, one_line
-from xnnlower.tools.report import Report
+from xnnlower.support.errors import CheckFailed, ToolError, one_line
+from xnnlower.support.report import Report
 
 _CHECK_FAILED = 1
 _BAD_INPUT = 2

@@ -15,12 +15,12 @@ from rich.table import Table
 from xnnlower.cli.terminal import text
 
 if TYPE_CHECKING:  # Importing the reports would import torch.
+    from xnnlower.support.report import Report
     from xnnlower.tools.benchmarking import Benchmark
     from xnnlower.tools.explaining import Explanation, RefusalGroup
     from xnnlower.tools.inspecting import Argument, Inspection, MethodContents
     from xnnlower.tools.lowering import Lowering
     from xnnlower.tools.profiling import Profile
-    from xnnlower.tools.report import Report
     from xnnlower.tools.running import Run
     from xnnlower.tools.verifying import Verification
 

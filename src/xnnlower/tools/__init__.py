@@ -6,7 +6,7 @@ Names are imported on first use, so that `inspect`, `profile` and `run` start wi
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from xnnlower.tools.errors import CheckFailed, ToolError
+from xnnlower.support.errors import CheckFailed, ToolError
 
 if TYPE_CHECKING:
     from xnnlower.tools.benchmarking import bench

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
 
+from xnnlower.checking.building import prepare, to_bytes, to_edge
+from xnnlower.checking.comparing import compare
+from xnnlower.loading.models import ModelSource
+from xnnlower.loading.programs import as_tensors, flat_module, run_eagerly
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.runtime.timing import medians_in_turns, seconds_taken
 from xnnlower.serialization.pte import read_pte
-from xnnlower.tools.arrays import Inputs
-from xnnlower.tools.building import prepare, to_bytes, to_edge
-from xnnlower.tools.comparing import compare
-from xnnlower.tools.errors import ToolError, failing_as
-from xnnlower.tools.models import ModelSource
-from xnnlower.tools.programs import as_tensors, flat_module, run_eagerly
-from xnnlower.tools.report import Progress, Report, no_progress
-from xnnlower.tools.stock_process import StockProcess
-from xnnlower.tools.timing import medians_in_turns, seconds_taken
+from xnnlower.stock.process import StockProcess
+from xnnlower.support.arrays import Inputs
+from xnnlower.support.errors import ToolError, failing_as
+from xnnlower.support.report import Progress, Report, no_progress
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,19 +12,19 @@ from executorch.exir import EdgeProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import fx
 
-from xnnlower.backend.calls import target_of, tensors_of
-from xnnlower.backend.constants import Constants
+from xnnlower.backend.reading.calls import target_of, tensors_of
+from xnnlower.backend.reading.constants import Constants
+from xnnlower.checking.building import Prepared, prepare, to_bytes, to_edge
+from xnnlower.loading.models import ModelSource
+from xnnlower.loading.programs import all_nodes
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.partitioner.report import Refusal
 from xnnlower.serialization.pte import read_pte
-from xnnlower.tools import stock_runtime
-from xnnlower.tools.arrays import Inputs
-from xnnlower.tools.building import Prepared, prepare, to_bytes, to_edge
-from xnnlower.tools.errors import ToolError
+from xnnlower.stock import runtime as stock_runtime
+from xnnlower.support.arrays import Inputs
+from xnnlower.support.errors import ToolError
+from xnnlower.support.report import Progress, Report, no_progress
 from xnnlower.tools.flops import flops_of
-from xnnlower.tools.models import ModelSource
-from xnnlower.tools.programs import all_nodes
-from xnnlower.tools.report import Progress, Report, no_progress
 
 _QUOTED_OPERATOR = re.compile(r"'(\w+::[\w.]+)'")
 

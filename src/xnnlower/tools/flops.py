@@ -7,8 +7,8 @@ import math
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from xnnlower.backend.calls import arguments_of, target_of, tensors_of
 from xnnlower.backend.operators.registry import Trait, has_trait
+from xnnlower.backend.reading.calls import arguments_of, target_of, tensors_of
 
 
 def flops_of(node: fx.Node) -> int:

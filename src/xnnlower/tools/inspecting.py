@@ -7,14 +7,14 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
+from xnnlower.loading.pte_files import INPUT_NAMES_METHOD, Signature, reading_files
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.errors import FormatError
 from xnnlower.serialization.graph import Graph, Named, Node, Shape
 from xnnlower.serialization.program import XNNPACK_BACKEND, Delegate, Dynamism, ProgramValue, Tensor
 from xnnlower.serialization.pte import read_pte
-from xnnlower.tools.files import FilePath
-from xnnlower.tools.pte_files import INPUT_NAMES_METHOD, Signature, reading_files
-from xnnlower.tools.report import Report
+from xnnlower.support.files import FilePath
+from xnnlower.support.report import Report
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,15 +8,15 @@ import functools
 import os
 from typing import Any
 
+from xnnlower.checking.building import prepare
+from xnnlower.loading.models import ModelSource
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
-from xnnlower.tools.arrays import Inputs
-from xnnlower.tools.building import prepare
-from xnnlower.tools.errors import CheckFailed
+from xnnlower.stock.process import StockProcess
+from xnnlower.support.arrays import Inputs
+from xnnlower.support.errors import CheckFailed
+from xnnlower.support.files import FilePath, check_writable, replacing
+from xnnlower.support.report import Progress, Report, no_progress
 from xnnlower.tools.explaining import Explanation, lower_and_explain
-from xnnlower.tools.files import FilePath, check_writable, replacing
-from xnnlower.tools.models import ModelSource
-from xnnlower.tools.report import Progress, Report, no_progress
-from xnnlower.tools.stock_process import StockProcess
 from xnnlower.tools.verifying import Verification, verify_prepared
 
 

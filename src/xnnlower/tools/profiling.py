@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 
 from xnnlower import runtime
+from xnnlower.loading.pte_files import Signature, reading_files
 from xnnlower.runtime import OperatorProfile
 from xnnlower.runtime.memory import Data
 from xnnlower.runtime.model import read_method
 from xnnlower.runtime.profiler import profile_model
 from xnnlower.runtime.tensors import is_constant, plausible_input
+from xnnlower.runtime.timing import medians_in_turns
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.program import XNNPACK_BACKEND, Method, Tensor
 from xnnlower.serialization.pte import read_pte
-from xnnlower.tools.arrays import Inputs
-from xnnlower.tools.errors import ToolError
-from xnnlower.tools.files import FilePath, check_writable, replacing
-from xnnlower.tools.pte_files import Signature, reading_files
-from xnnlower.tools.report import Progress, Report, no_progress
-from xnnlower.tools.stock_process import RuntimeFailure, StockProcess
-from xnnlower.tools.timing import medians_in_turns
+from xnnlower.stock.process import RuntimeFailure, StockProcess
+from xnnlower.support.arrays import Inputs
+from xnnlower.support.errors import ToolError
+from xnnlower.support.files import FilePath, check_writable, replacing
+from xnnlower.support.report import Progress, Report, no_progress
 
 
 @dataclasses.dataclass(frozen=True)

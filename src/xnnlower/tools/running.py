@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from xnnlower import runtime
+from xnnlower.loading.pte_files import Signature, reading_files
 from xnnlower.serialization.pte import read_pte
-from xnnlower.tools.arrays import Inputs
-from xnnlower.tools.errors import ToolError
-from xnnlower.tools.files import FilePath, check_writable, replacing
-from xnnlower.tools.pte_files import Signature, reading_files
-from xnnlower.tools.report import Progress, Report, no_progress
-from xnnlower.tools.stock_process import StockProcess
+from xnnlower.stock.process import StockProcess
+from xnnlower.support.arrays import Inputs
+from xnnlower.support.errors import ToolError
+from xnnlower.support.files import FilePath, check_writable, replacing
+from xnnlower.support.report import Progress, Report, no_progress
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,21 +6,21 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from xnnlower.checking.building import Prepared, prepare, to_bytes, to_edge
+from xnnlower.checking.comparing import Check, check, compare, default_tolerance
+from xnnlower.checking.divergence import Divergence, first_divergence
+from xnnlower.loading.models import ModelSource
+from xnnlower.loading.programs import is_quantized, run_eagerly
+from xnnlower.loading.pte_files import Signature, reading_files
+from xnnlower.loading.sizes import at_other_sizes, shapes_of
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.serialization.pte import read_pte
-from xnnlower.tools.arrays import Inputs
-from xnnlower.tools.building import Prepared, prepare, to_bytes, to_edge
-from xnnlower.tools.comparing import Check, check, compare, default_tolerance
-from xnnlower.tools.divergence import Divergence, first_divergence
-from xnnlower.tools.errors import ToolError, failing_as, one_line
-from xnnlower.tools.files import FilePath
+from xnnlower.stock.process import StockProcess
+from xnnlower.support.arrays import Inputs
+from xnnlower.support.errors import ToolError, failing_as, one_line
+from xnnlower.support.files import FilePath
+from xnnlower.support.report import Progress, Report, no_progress
 from xnnlower.tools.inspecting import inspect
-from xnnlower.tools.models import ModelSource
-from xnnlower.tools.programs import is_quantized, run_eagerly
-from xnnlower.tools.pte_files import Signature, reading_files
-from xnnlower.tools.report import Progress, Report, no_progress
-from xnnlower.tools.sizes import at_other_sizes, shapes_of
-from xnnlower.tools.stock_process import StockProcess
 
 _QUANTIZED_AGAINST_FLOAT = 0.25
 # Noise beyond half the size of the outputs could hide nearly any fault.

@@ -1,0 +1,47 @@
+"""All that a pass may know besides the graph, and how that gets from the partitioner to the backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+from xnnlower.backend.target import Target
+from xnnlower.serialization.program import CONTEXT_SPEC
+
+PLACEMENT = "xnnlower"  # The key of a Placement in a claimed node's meta.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    enable_bf16: bool = False
+    optimize: bool = True
+    source_map: bool = True
+    tuned_threads: int | None = None  # None: no tuning.
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    target: Target = dataclasses.field(default_factory=Target)
+    options: Options = dataclasses.field(default_factory=Options)
+
+    def compile_specs(self) -> list[CompileSpec]:
+        """ExecuTorch hands these to the backend, and also writes them into the file."""
+        fields = {"version": 1, **dataclasses.asdict(self)}
+        return [CompileSpec(CONTEXT_SPEC, json.dumps(fields, separators=(",", ":")).encode())]
+
+    @staticmethod
+    def of(compile_specs: Sequence[CompileSpec]) -> Context:
+        (fields,) = (json.loads(spec.value) for spec in compile_specs if spec.key == CONTEXT_SPEC)
+        return Context(Target(**fields["target"]), Options(**fields["options"]))
+
+
+class Placement(NamedTuple):
+    """What the backend needs to know, and the file should not hold."""
+
+    position: int  # In the partitioner's trial. ExecuTorch reorders nodes as it cuts partitions out.
+    tuning_cache: Path

@@ -1,0 +1,1 @@
+"""The equivalent lowerings of a heavy layer, and the choice among them."""

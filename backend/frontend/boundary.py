@@ -1,0 +1,63 @@
+"""Tensors that enter and leave a delegate: their types and memory order."""
+
+from __future__ import annotations
+
+import torch
+from executorch.exir.tensor import dim_order_from_stride
+from torch import fx
+
+from xnnlower.backend.builder.elementwise import convert
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.errors import Unsupported
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import BFLOAT, FLOAT, HALF, Node, Type, Virtual
+from xnnlower.backend.ir.sizes import shape_of
+from xnnlower.backend.operators.quantization import decomposed, quantized_type
+from xnnlower.backend.reading.calls import arguments_of, target_of, value_of
+from xnnlower.serialization.graph import Datatype
+
+# Inside a delegate these are all float32. Integer types stay as they are stored until an operator reads them.
+WIDENED = {
+    torch.float32: FLOAT,
+    torch.float16: HALF,
+    torch.bfloat16: BFLOAT,
+    torch.bool: quantized_type(torch.uint8),
+}
+
+
+def input_tensor(node: fx.Node, position: int) -> Tensor:
+    value = value_of(node)
+    shape, groups = nodes.within_rank(shape_of(value)), _memory_groups(value)
+    stored = Node(Virtual.INPUT, (), tuple(shape[axis] for (axis,) in groups), position, type=_input_type(node))
+    tensor = Tensor.restored(stored, groups, shape)
+    return convert(tensor, FLOAT) if value.dtype in WIDENED else tensor
+
+
+def output_node(node: fx.Node, tensor: object) -> Node:
+    value = value_of(node)
+    if not isinstance(tensor, Tensor) or not (value.dtype in WIDENED or tensor.node.type.quantization):
+        raise Unsupported("its result is read outside the delegate, and cannot leave in that form")
+    stored = tensor.stored(_memory_groups(value))
+    return nodes.convert(stored, WIDENED.get(value.dtype, stored.type))
+
+
+def _memory_groups(value: torch.Tensor) -> list[list[int]]:
+    """The runtime hands a tensor over with its sizes permuted by its dim order."""
+    if 0 in [stride for stride in value.stride() if isinstance(stride, int)]:
+        return [[axis] for axis in range(value.dim())]
+    return [[int(axis)] for axis in dim_order_from_stride(value.stride())]
+
+
+def _input_type(node: fx.Node) -> Type:
+    dtype = value_of(node).dtype
+    if dtype in WIDENED:
+        return WIDENED[dtype]
+    if dtype == torch.int32:
+        return Type(Datatype.INT32)
+    if dtype not in (torch.int8, torch.uint8):
+        raise Unsupported(f"XNNPACK cannot read {dtype}")
+    for reader in node.users:
+        if target_of(reader) is decomposed.dequantize_per_tensor.default:
+            arguments = arguments_of(reader)
+            return quantized_type(dtype, arguments["scale"], arguments["zero_point"])
+    return quantized_type(dtype)

@@ -1,0 +1,200 @@
+"""Runs the visitors over the nodes of one delegate.
+
+No constant is read here, so the partitioner's trial on fake weights goes exactly as the real lowering will.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.errors import NeedsStaticSize, Unsupported
+from xnnlower.backend.frontend import boundary
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import FLOAT, Node, Type, Virtual, in_order
+from xnnlower.backend.ir.sizes import Size, Varying, example_shape, shape_of, size_of
+from xnnlower.backend.ir.weights import LARGE, Weights
+from xnnlower.backend.operators.arguments import Result
+from xnnlower.backend.operators.quantization import quantized_weights, real_values
+from xnnlower.backend.operators.registry import OpConfig, Trait, config_of
+from xnnlower.backend.reading.calls import arguments_of, is_item, item_of, tensors_of, value_of
+from xnnlower.backend.reading.constants import Constants
+
+_STRUCTURAL = Trait.MOVES | Trait.QUANTIZATION
+
+
+class Emitter:
+    def __init__(self, constants: Constants, inputs: Sequence[fx.Node]) -> None:
+        """`inputs` is the delegate's argument list."""
+        self._constants = constants
+        self._values: dict[fx.Node, Any] = {}
+        self._labelled: set[Node] = set()
+        self._measures: dict[Size, tuple[Node, int]] = {}
+        self._stored_elements: dict[fx.Node, int] = {}
+        self.inputs: list[Node] = []
+        for position, node in enumerate(inputs):
+            self.add_input(node, position)
+
+    def add_input(self, node: fx.Node, position: int) -> None:
+        if not isinstance(value_of(node), torch.Tensor):
+            return
+        try:
+            tensor = self._values[node] = boundary.input_tensor(node, position)
+        except Unsupported as error:
+            # Only an operator that reads the input is refused for it.
+            self._values[node] = error
+        else:
+            self.inputs.append(in_order([tensor.node])[0])
+            self._label([tensor.node], node)
+
+    def emit(self, node: fx.Node) -> None:
+        if not tensors_of(node):
+            return
+        if is_item(node):
+            parent, index = item_of(node)
+            results = self._values.get(parent, [])
+            if isinstance(results, list) and index < len(results):
+                self._values[node] = results[index]
+        elif node in self._constants:
+            self._emit_constant(node)
+        else:
+            with self._naming_dynamic_axes(node):
+                self._visit(node)
+
+    def output(self, node: fx.Node) -> Node:
+        with self._naming_dynamic_axes(node):
+            result = boundary.output_node(node, self._value(node))
+            if not self.inputs:
+                raise Unsupported("it reads no tensor that can enter a delegate")
+            self._label([result], node)
+            return result
+
+    def _emit_constant(self, node: fx.Node) -> None:
+        """Most constants are left to torch. Visitors keep broadcasts small and weights quantized."""
+        config, results = config_of(node), tensors_of(node)
+        count = sum(result.numel() for result in results)
+        stored = sum(self._stored_elements.get(source) or _elements(source) for source in node.all_input_nodes)
+        if config is None or not results[0].is_floating_point() or results[0].dtype == torch.float64:
+            return
+        if config.traits & Trait.READS_INTEGERS and config.traits & Trait.BROADCASTS:
+            (source,) = node.all_input_nodes
+            if value_of(source).dtype == torch.int8:
+                # A cast of int8 weights is a dequantization whose scales follow as a multiplication.
+                weights = self._value(source)
+                self._values[node] = quantized_weights(weights, Tensor.of(nodes.scalar(1)), None, (1,) * weights.rank)
+                return
+        grows = bool(config.traits & Trait.BROADCASTS) and count > max(LARGE, 4 * stored)
+        if (grows or (config.traits & _STRUCTURAL and not config.constraints)) and count:
+            with contextlib.suppress(Unsupported):
+                self._visit(node)
+                self._stored_elements[node] = max(stored, 1)
+
+    def _visit(self, node: fx.Node) -> None:
+        config = config_of(node)
+        assert config is not None
+        expected = [Result(shape_of(value), value.dtype) for value in tensors_of(node)]
+        arguments = arguments_of(node)
+        given = {name: self._argument(name, arguments[name], config) for name in config.parameters & arguments.keys()}
+        if "out" in config.parameters:
+            given["out"] = expected[0]
+        if "dtypes" in config.parameters:
+            given["dtypes"] = {name: value_of(x).dtype for name, x in arguments.items() if isinstance(x, fx.Node)}
+        result = config.visitor(**given)
+        results = result if isinstance(result, list) else [result]
+        tensors = [tensor for tensor in results if isinstance(tensor, Tensor)]
+        for tensor, (shape, _) in zip(tensors, expected, strict=False):
+            if tensor.shape != shape and example_shape(tensor.shape) == example_shape(shape):
+                raise NeedsStaticSize("its result's size does not follow from XNNPACK's nodes at every size")
+            assert tensor.shape == shape, f"the visitor made {tensor.shape}, not {shape}"
+        is_narrow = config.traits & Trait.NATIVE_HALF and expected[0].dtype in (torch.float16, torch.bfloat16)
+        self._label(
+            [tensor.node for tensor in tensors], node, boundary.WIDENED[expected[0].dtype] if is_narrow else FLOAT
+        )
+        for piece in (piece for tensor in tensors for piece in tensor.pieces if not piece.place):
+            if isinstance(piece.size, Varying):
+                self._zeros(piece.size)
+        self._values[node] = result if isinstance(value_of(node), torch.Tensor) else results
+
+    def _argument(self, name: str, given: Any, config: OpConfig) -> Any:
+        if isinstance(given, list | tuple):
+            return [self._argument(name, item, config) for item in given]
+        if not isinstance(given, fx.Node):
+            return given
+        value = value_of(given)
+        if isinstance(value, torch.Tensor):
+            tensor = self._value(given)
+            if config.traits & Trait.QUANTIZATION:
+                return tensor
+            if not isinstance(tensor, Tensor):
+                raise Unsupported("it reads a quantization parameter that XNNPACK keeps to itself")
+            return tensor if tensor.node.type == FLOAT else real_values(tensor)
+        if isinstance(value, int | torch.SymInt):
+            size = size_of(value)
+            if isinstance(size, int) or name == "block_size":
+                return size
+        raise NeedsStaticSize(f"its argument `{name}` is computed at run time")
+
+    def _value(self, node: fx.Node) -> Any:
+        if node not in self._values:
+            if node not in self._constants:
+                raise Unsupported("it reads a result that XNNPACK does not compute")
+            if 0 in value_of(node).shape:
+                raise Unsupported("a tensor is empty")
+            read = functools.partial(self._weights, node)
+            self._values[node] = Tensor.of(nodes.unread(shape_of(value_of(node)), read))
+        value = self._values[node]
+        if isinstance(value, Unsupported):
+            raise value
+        return value
+
+    def _weights(self, node: fx.Node) -> Weights:
+        return Weights(self._constants.value(node), None, self._constants.external_tag(node))
+
+    def _label(self, results: Sequence[Node], origin: fx.Node, precision: Type = FLOAT) -> None:
+        """Mark the nodes that a visitor has just made, and resolve their dynamic zeros."""
+        fresh = in_order(results, self._labelled)
+        for node in fresh:
+            node.inputs = tuple(self._zeros(x.shape[0]) if x.op is Virtual.ZEROS else x for x in node.inputs)
+            if node.op is not Virtual.ZEROS:
+                node.origins, node.precision = (origin,), precision
+                for axis, size in enumerate(node.shape):
+                    if isinstance(size, Varying):
+                        self._measures.setdefault(size, (node, axis))
+        self._labelled.update(node for node in fresh if node.op is not Virtual.ZEROS)
+
+    def _zeros(self, size: Size) -> Node:
+        if size not in self._measures:
+            raise NeedsStaticSize("no tensor in the delegate has the dynamic size that it must be repeated to")
+        node, axis = self._measures[size]
+        for other in range(node.rank):
+            node = node if other == axis else nodes.narrow(node, other, 0, 1)
+        # Padding, unlike multiplying by zero, is clean whatever the values are.
+        column = nodes.reshape(nodes.convert(node, FLOAT), (1, size))
+        return nodes.reshape(nodes.narrow(nodes.pad_axis(column, 0, 1, 0), 0, 0, 1), (size,))
+
+    @contextlib.contextmanager
+    def _naming_dynamic_axes(self, node: fx.Node) -> Iterator[None]:
+        try:
+            yield
+        except NeedsStaticSize as error:
+            raise Unsupported(f"{error.reason} ({_dynamic_axes(node)})", error.advice) from error
+
+
+def _elements(node: fx.Node) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors_of(node))
+
+
+def _dynamic_axes(node: fx.Node) -> str:
+    for holder, role in [*((source, "an input") for source in node.all_input_nodes), (node, "the result")]:
+        for tensor in tensors_of(holder):
+            axes = [f"axis {axis}" for axis, size in enumerate(shape_of(tensor)) if isinstance(size, Varying)]
+            if axes:
+                return f"dynamic in {role}: {', '.join(axes)}"
+    return "a size of another tensor"

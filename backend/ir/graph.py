@@ -1,0 +1,119 @@
+"""The XNNPACK graph while it is built and optimized. A node is also the one value that it produces."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from xnnlower.backend.ir.sizes import Shape, example, product
+from xnnlower.serialization.graph import BINARY, CONCATENATIONS, UNARY, Bounds, Datatype, Op, PerTensor, PerToken
+
+
+class Virtual(enum.Enum):
+    """Node kinds that the wire format lacks. Passes replace all but inputs and constants."""
+
+    INPUT = enum.auto()  # params: position in the delegate's argument list
+    CONSTANT = enum.auto()  # params: Weights
+    UNREAD = enum.auto()  # A constant that is not computed yet. params: a function that returns its Weights
+    ZEROS = enum.auto()  # Zeros along one dynamic axis. The emitter finds a tensor to measure them from.
+    GATHER = enum.auto()  # inputs: data, constant indices. params: the axis
+    DEQUANTIZE = enum.auto()  # inputs: constant integers, scales and zero points, one of each for a block
+    DYNAMIC_QUANTIZE = enum.auto()  # Lets a quantized linear or convolution quantize this input at run time.
+
+
+class Type(NamedTuple):
+    datatype: Datatype
+    quantization: PerTensor | PerToken | None = None
+
+
+FLOAT = Type(Datatype.FP32)
+HALF = Type(Datatype.FP16)
+BFLOAT = Type(Datatype.BF16)
+
+MOVEMENT = frozenset({Op.StaticReshape, Op.StaticTranspose, Op.StaticSlice, Op.StaticConstantPad, *CONCATENATIONS})
+_FOLDABLE = {
+    *MOVEMENT,
+    *(BINARY - {Op.PReLU}),
+    *(UNARY - {Op.ELU, Op.LeakyReLU, Op.Hardswish, Op.Gelu}),
+    *(Op.Convert, Op.GlobalAvgPooling2d, Virtual.CONSTANT, Virtual.UNREAD, Virtual.DEQUANTIZE, Virtual.GATHER),
+}
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    op: Op | Virtual
+    inputs: tuple[Node, ...]
+    shape: Shape
+    params: Any = None
+    flags: int = 0
+    bounds: Bounds | None = None
+    type: Type = FLOAT
+    # Visitors compute in float32. This is the type that the model asked for, if the node may run in it.
+    precision: Type = FLOAT
+    origins: tuple[torch.fx.Node, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.depth: int = 1 + max((node.depth for node in self.inputs), default=0)
+        # Other nodes on constants are left to run in the delegate.
+        foldable = self.op in _FOLDABLE and self.type in (FLOAT, HALF, BFLOAT)
+        self.is_constant: bool = foldable and all(node.is_constant for node in self.inputs)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.type.datatype.name}{list(self.shape)}>"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> int:
+        """Elements, at the example's sizes."""
+        return example(product(map(example, self.shape)))
+
+    @property
+    def source(self) -> Node:
+        return self.inputs[0]
+
+    def but(self, **changes: Any) -> Node:
+        return dataclasses.replace(self, **changes)
+
+    def reading(self, source: Node, **changes: Any) -> Node:
+        """This node with another first input."""
+        return self.but(inputs=(source, *self.inputs[1:]), **changes)
+
+    def identity(self) -> Hashable:
+        """Equal for nodes that compute the same thing."""
+        params = self.params.identity if self.op is Virtual.CONSTANT else self.params
+        return self.op, self.inputs, self.shape, params, self.flags, self.bounds, self.type
+
+
+def in_order(outputs: Iterable[Node], done: Container[Node] = ()) -> list[Node]:
+    """Every node that the outputs need and that is not done, each after its inputs.
+
+    The deepest input comes first, so short side branches are computed just before their use and live briefly.
+    """
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen and node not in done:
+            seen.add(node)
+            stack.append((node, True))
+            deepest_first = sorted(node.inputs, key=lambda source: -source.depth)
+            stack.extend((source, False) for source in reversed(deepest_first))
+    return order
+
+
+def substitute(outputs: Sequence[Node], change: Callable[[Node], Node], done: Container[Node] = ()) -> list[Node]:
+    """Rebuild the graph once, inputs first, with each node that is not done replaced by what `change` returns."""
+    new: dict[Node, Node] = {}
+    for node in in_order(outputs, done):
+        new[node] = change(node.but(inputs=tuple(new.get(source, source) for source in node.inputs)))
+    return [new[node] for node in outputs]

@@ -1,0 +1,1 @@
+"""From a finished graph to the wire format: packed weights and numbered values."""

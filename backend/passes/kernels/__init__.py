@@ -1,0 +1,1 @@
+"""Rules that trade a node for others that XNNPACK runs faster."""

@@ -1,0 +1,1 @@
+"""What every graph needs before the stock runtime can load it."""

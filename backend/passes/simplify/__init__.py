@@ -1,0 +1,1 @@
+"""Rules that remove work on every CPU."""

@@ -1,0 +1,161 @@
+"""Removes copying: merges and cancels reshapes, transposes, slices, pads and concatenations."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import FLOAT, Node, in_order
+from xnnlower.backend.ir.operands import bias_of, filter_of
+from xnnlower.backend.ir.sizes import count_varying, example
+from xnnlower.backend.passes.rewriter import Readers, rule
+from xnnlower.backend.passes.simplify.weight_folding import with_weights
+from xnnlower.serialization.graph import BINARY, CONCATENATE_BY_COUNT, CONCATENATIONS, Op, Slice
+
+
+@rule(Op.StaticReshape)
+def merge_reshapes(node: Node, readers: Readers) -> Node | None:
+    inner = node.source
+    if inner.op is Op.StaticReshape and nodes.can_reshape(inner.source.shape, node.shape):
+        return nodes.reshape(inner.source, node.shape)
+    return None
+
+
+@rule(*BINARY)
+def broadcast_instead_of_reshaping(node: Node, readers: Readers) -> Node | None:
+    """Broadcasting adds leading axes of size 1 for nothing."""
+    for side, (operand, other) in enumerate((node.inputs, node.inputs[::-1])):
+        if operand.op is Op.StaticReshape and other.rank == node.rank:
+            plain = operand.source
+            if (1,) * (operand.rank - plain.rank) + plain.shape == operand.shape:
+                return node.but(inputs=(other, plain) if side else (plain, other))
+    return None
+
+
+def unwound(node: Node, readers: Readers) -> tuple[Tensor, int]:
+    """The node as a view of what lies behind its unshared reshapes and transposes, and the count of transposes."""
+    if node.op not in (Op.StaticReshape, Op.StaticTranspose) or count_varying(node.shape + node.source.shape) > 2:
+        return Tensor.of(node), 0
+    inner, transposes = unwound(node.source, readers) if readers.single(node.source) else (Tensor.of(node.source), 0)
+    if node.op is Op.StaticReshape:
+        return inner.reshape(node.shape), transposes
+    return inner.permute(node.params.perm), transposes + 1
+
+
+@rule(Op.StaticTranspose)
+def merge_transposes(node: Node, readers: Readers) -> Node | None:
+    inner = node.source
+    if inner.op is Op.StaticTranspose:
+        merged = nodes.transpose(inner.source, [inner.params.perm[axis] for axis in node.params.perm])
+        return merged if readers.single(inner) or merged is inner.source else None
+    if inner.op is not Op.StaticReshape or inner.source.op is not Op.StaticTranspose:
+        return None
+    view, transposes = unwound(node, readers)
+    if transposes < 2:
+        return None
+    merged = view.contiguous()
+    remaining = sum(step.op is Op.StaticTranspose for step in in_order([merged], {view.node}))
+    return merged if remaining < transposes else None
+
+
+def _cuts(node: Node) -> list[int]:
+    return [axis for axis in range(node.rank) if node.shape[axis] != node.source.shape[axis]]
+
+
+@rule(Op.StaticSlice)
+def merge_slices(node: Node, readers: Readers) -> Node | None:
+    inner = node.source
+    if inner.op is not Op.StaticSlice or count_varying(inner.source.shape[axis] for axis in _cuts(node)):
+        return None
+    offsets = tuple(map(operator.add, node.params.offsets, inner.params.offsets))
+    sizes = tuple(outer or size for outer, size in zip(node.params.sizes, inner.params.sizes, strict=True))
+    return node.reading(inner.source, params=Slice(offsets, sizes))
+
+
+@rule(Op.StaticConstantPad)
+def merge_pads(node: Node, readers: Readers) -> Node | None:
+    inner = node.source
+    if inner.op is not node.op or inner.params.padding_value != node.params.padding_value or not readers.single(inner):
+        return None
+    before = list(map(operator.add, node.params.pre_paddings, inner.params.pre_paddings))
+    after = list(map(operator.add, node.params.post_paddings, inner.params.post_paddings))
+    return nodes.pad(inner.source, before, after, node.params.padding_value)
+
+
+@rule(Op.StaticSlice)
+def slice_inside_one_part(node: Node, readers: Readers) -> Node | None:
+    """A slice of a concatenation that stays within one of its inputs reads that input."""
+    joined = node.source
+    if joined.op not in CONCATENATIONS or _cuts(node) != [joined.params.axis]:
+        return None
+    axis = joined.params.axis
+    if count_varying([joined.shape[axis]]):
+        return None
+    start, length = node.params.offsets[axis], example(node.shape[axis])
+    for part in joined.inputs:
+        size = example(part.shape[axis])
+        if start >= 0 and start + length <= size:
+            return nodes.narrow(part, axis, start, length)
+        start -= size
+    return None
+
+
+@rule(*CONCATENATIONS)
+def flatten_concatenations(node: Node, readers: Readers) -> Node | None:
+    for i, part in enumerate(node.inputs):
+        if part.op in CONCATENATIONS and part.params == node.params and readers.single(part):
+            parts = [*node.inputs[:i], *part.inputs, *node.inputs[i + 1 :]]
+            if len(parts) in CONCATENATE_BY_COUNT and node.inputs.count(part) == 1:
+                return nodes.concatenate(parts, node.params.axis)
+    return None
+
+
+@rule(*CONCATENATIONS)
+def rejoin_adjacent_slices(node: Node, readers: Readers) -> Node | None:
+    axis = node.params.axis
+    for i, (left, right) in enumerate(itertools.pairwise(node.inputs)):
+        if (
+            left.op is right.op is Op.StaticSlice
+            and left.source is right.source
+            and _cuts(left) == _cuts(right) == [axis]
+        ):
+            start = left.params.offsets[axis]
+            if start + left.shape[axis] == right.params.offsets[axis]:
+                whole = nodes.narrow(left.source, axis, start, left.shape[axis] + right.shape[axis])
+                return nodes.concatenate([*node.inputs[:i], whole, *node.inputs[i + 2 :]], axis)
+    return None
+
+
+@rule(Op.StaticSlice)
+def split_fused_linear(node: Node, readers: Readers) -> Node | None:
+    """A linear whose columns are only ever sliced apart, as in fused attention, becomes one linear for each slice."""
+    layer = node.source
+    if layer.op is not Op.FullyConnected or layer.type != FLOAT or filter_of(layer).shared:
+        return None
+    last = node.rank - 1
+    slices = readers.of(layer) or [node]
+    if _cuts(node) != [last] or not all(cut and cut.op is Op.StaticSlice for cut in slices):
+        return None
+    width = example(node.shape[last])
+    if sum(cut.count for cut in slices if cut) > layer.count or width < 32:
+        return None
+    rows = slice(node.params.offsets[last], node.params.offsets[last] + width)
+    bias = bias_of(layer)
+    filter = filter_of(layer).moved(lambda values: values[rows])
+    return with_weights(layer.but(shape=node.shape), filter, None if bias is None else bias[rows])
+
+
+# These hold for every type, so they also run between quantized nodes.
+RULES = [
+    merge_reshapes,
+    broadcast_instead_of_reshaping,
+    merge_transposes,
+    merge_slices,
+    merge_pads,
+    slice_inside_one_part,
+    flatten_concatenations,
+    rejoin_adjacent_slices,
+    split_fused_linear,
+]

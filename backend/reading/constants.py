@@ -1,0 +1,121 @@
+"""Which FX nodes depend on no input, and their values, computed with torch when they are first needed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Container, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from xnnlower.backend.reading.calls import is_item, target_of, tensors_of, value_of
+
+aten = torch.ops.aten
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_PURE_NAMESPACES = ("aten", "prims", "dim_order_ops", "quantized_decomposed", "torchao")
+# As views, these neither copy weights nor fill out a broadcast.
+_AS_VIEWS = {
+    aten.alias_copy.default: aten.alias.default,
+    aten.expand_copy.default: aten.expand.default,
+    aten.permute_copy.default: aten.permute.default,
+    aten.unsqueeze_copy.default: aten.unsqueeze.default,
+}
+
+
+class Constants:
+    def __init__(self, program: ExportedProgram, excluded: Container[fx.Node] = ()) -> None:
+        signature = program.graph_signature
+        changing = {spec.target for spec in signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT}
+        tensors = {**program.constants, **program.state_dict}
+        stored = {
+            spec.arg.name: tensors[spec.target]
+            for spec in signature.input_specs
+            if spec.kind in _STORED and spec.target is not None and spec.target not in changing
+        }
+        self._values: dict[fx.Node, Any] = {}
+        self._nodes: set[fx.Node] = set()
+        for node in program.graph.nodes:
+            if node.op == "placeholder" and node.name in stored and node not in excluded:
+                self._values[node] = stored[node.name]
+                self._nodes.add(node)
+            elif _is_foldable(node) and all(source in self._nodes for source in node.all_input_nodes):
+                self._nodes.add(node)
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._nodes
+
+    def restricted(self, nodes: Iterable[fx.Node]) -> Constants:
+        """As one delegate sees them, which holds just these nodes. What it gets from outside is an input to it."""
+        view = copy.copy(self)
+        view._nodes = set()
+        for node in nodes:
+            if node in self and all(source in view for source in node.all_input_nodes):
+                view._nodes.add(node)
+        return view
+
+    def value(self, node: fx.Node) -> Any:
+        results = {}
+        for step in self._steps(node):
+            if step in self._values:
+                results[step] = self._stored(step)
+            else:
+                args, kwargs = fx.node.map_arg((step.args, step.kwargs), results.__getitem__)
+                target = target_of(step)
+                function: Any = step.target if target is None else _AS_VIEWS.get(target, target)
+                with torch.no_grad():
+                    results[step] = function(*args, **kwargs)
+        self._values[node] = results[node]
+        return results[node]
+
+    def is_readable(self, node: fx.Node) -> bool:
+        """While it partitions, ExecuTorch replaces most weights with fakes."""
+        return not any(isinstance(self._stored(step), FakeTensor) for step in self._steps(node) if step in self._values)
+
+    def external_tag(self, node: fx.Node) -> str | None:
+        """The .ptd file that the user chose for the node, or for a weight that it is computed from."""
+        tags = ((step.meta.get("custom") or {}).get("delegate_constant_tag") for step in self._steps(node, all=True))
+        return next((tag for tag in tags if tag is not None), None)
+
+    def _stored(self, node: fx.Node) -> Any:
+        value = self._values[node]
+        if isinstance(value, FakeTensor):
+            literal = getattr(value_of(node), "constant", None)
+            return value if literal is None else literal
+        return value.detach() if isinstance(value, torch.Tensor) else value
+
+    def _steps(self, node: fx.Node, all: bool = False) -> list[fx.Node]:
+        """The node and what it is computed from, in graph order, back to known values unless `all`."""
+        found, pending = {node}, [node]
+        while pending:
+            step = pending.pop()
+            if all or step not in self._values:
+                fresh = set(step.all_input_nodes) - found
+                found |= fresh
+                pending += fresh
+        return sorted(found)
+
+
+def _is_foldable(node: fx.Node) -> bool:
+    if is_item(node):
+        return True
+    target, results = target_of(node), tensors_of(node)
+    return (
+        target is not None
+        and target.namespace in _PURE_NAMESPACES
+        and not target._schema.is_mutable
+        and not _is_random(node)
+        and bool(results)
+        and not any(has_free_symbols(result) for result in results)
+    )
+
+
+def _is_random(node: fx.Node) -> bool:
+    target = target_of(node)
+    # Uninitialized memory would make two exports differ.
+    return target is not None and (torch.Tag.nondeterministic_seeded in target.tags or "empty" in target.name())

@@ -1,0 +1,1 @@
+"""Lowers a model, and holds the file against eager."""

@@ -1,0 +1,58 @@
+"""The steps from a model to the bytes of a .pte, which all the commands that take a model share."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from torch.export import ExportedProgram
+
+from xnnlower.loading.models import Model, ModelSource, load_model
+from xnnlower.loading.pte_files import INPUT_NAMES_METHOD
+from xnnlower.loading.sizes import input_nodes
+from xnnlower.stock import runtime as stock_runtime  # noqa: F401  (quantizing outside a delegate needs its kernels' schemas)
+from xnnlower.support.arrays import Inputs
+from xnnlower.support.errors import ToolError, failing_as
+from xnnlower.support.report import Progress
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    model: Model  # As the user gave it.
+    program: ExportedProgram  # What gets lowered: the model's program, quantized if that was asked for.
+    scheme: str | None
+    notes: list[str]
+
+
+def prepare(source: ModelSource, inputs: Inputs, scheme: str | None, calibration: Any, progress: Progress) -> Prepared:
+    if calibration is not None and scheme != "static":
+        raise ToolError("calibration data is used only by --quantize static")
+    notes: list[str] = []
+    model = load_model(source, inputs, notes, progress)
+    if scheme is None:
+        return Prepared(model, model.program, None, notes)
+    from xnnlower.quantization.schemes import quantized  # Slow to import.
+
+    return Prepared(model, quantized(model, scheme, calibration, notes, progress), scheme, notes)
+
+
+def to_edge(program: ExportedProgram, partitioner: Partitioner) -> EdgeProgramManager:
+    names = [node.name for node in input_nodes(program)]
+    with failing_as("lowering failed"):
+        return to_edge_transform_and_lower(
+            program,
+            partitioner=[partitioner],
+            constant_methods={INPUT_NAMES_METHOD: names} if names else None,
+            # An operator outside the core set is better told as a missing kernel, with its line, than as a stack trace.
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+        )
+
+
+def to_bytes(edge: EdgeProgramManager) -> bytes:
+    # By default ExecuTorch leaves out the initial values of the buffers that a model writes to.
+    config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])
+    with failing_as("ExecuTorch could not write the program"):
+        return edge.to_executorch(config).buffer

@@ -1,0 +1,130 @@
+"""How far a file's results are from eager's, and how far they may be."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+
+from xnnlower.backend.reading.calls import tensors_of
+from xnnlower.loading.programs import all_nodes, is_quantized
+from xnnlower.loading.sizes import shapes_of
+from xnnlower.stock.process import RuntimeFailure, StockProcess
+from xnnlower.support.arrays import is_float
+from xnnlower.support.files import FilePath
+
+_QUANTIZED_TOLERANCE = 5e-2
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_NOISE_SPREAD = 1.2  # How much further from the float model one right int8 run may be than another.
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One run of a file."""
+
+    input_shapes: tuple[tuple[int, ...], ...]
+    error: float  # That of the worst output. Infinite if the results can't be compared.
+    problem: str  # Empty if the run passed.
+    # For an error over the tolerance that int8 rounding explains: the file's distance from the float model.
+    noise: float | None = None
+
+
+def default_tolerance(program: ExportedProgram) -> float:
+    """That of the coarsest arithmetic in the program."""
+    if is_quantized(program):
+        return _QUANTIZED_TOLERANCE
+    dtypes = {tensor.dtype for node in all_nodes(program.graph_module) for tensor in tensors_of(node)}
+    return max(_TOLERANCES.get(dtype, 0.0) for dtype in {torch.float32, *dtypes})
+
+
+def check(
+    process: StockProcess,
+    pte: FilePath | bytes,
+    arguments: Sequence[Any],
+    expected: Sequence[Any],
+    tolerance: float,
+    unquantized: Sequence[Any] | None = None,
+) -> Check:
+    """`unquantized` are the float model's results, if `expected` are those of its int8 form."""
+    try:
+        results = process.run(pte, arguments)
+    except RuntimeFailure as failure:
+        return Check(shapes_of(arguments), math.inf, str(failure))
+    error, problem = compare(results, expected, tolerance)
+    noise = None
+    if problem and math.isfinite(error) and unquantized is not None:
+        noise = rounding_noise(_outputs(results, len(expected)), expected, unquantized, tolerance)
+    return Check(shapes_of(arguments), error, problem, noise)
+
+
+def compare(results: Sequence[Any], expected: Sequence[Any], tolerance: float) -> tuple[float, str]:
+    """The largest error, and what is wrong, if anything."""
+    if len(results) < len(expected):
+        return math.inf, f"the file gives {len(results)} outputs, and eager {len(expected)}"
+    pairs = zip(_outputs(results, len(expected)), expected, strict=True)
+    worst, problem = 0.0, ""
+    for number, (result, wanted) in enumerate(pairs):
+        result, wanted = np.asarray(result), np.asarray(wanted)
+        if (result.dtype, result.shape) != (wanted.dtype, wanted.shape):
+            kinds = (f"{array.dtype}{list(array.shape)}" for array in (result, wanted))
+            return math.inf, "output {} is {}, and in eager {}".format(number, *kinds)
+        error = _error(result, wanted)
+        if math.isinf(error):
+            return error, f"output {number} has NaN or infinity in other places than in eager"
+        if error > max(worst, tolerance):
+            problem = f"output {number} is off by {error:.2g}, where {tolerance:.2g} is allowed"
+        worst = max(worst, error)
+    return worst, problem
+
+
+def rounding_noise(
+    results: Sequence[Any], expected: Sequence[Any], unquantized: Sequence[Any], tolerance: float
+) -> float | None:
+    """How far the outputs that miss the tolerance are from the float model, or None if rounding can't explain that.
+
+    One activation that rounds the other way changes many in the next layer, so two right int8 runs of a sensitive
+    model drift apart. Both stay equally far from the float model, though, while a fault adds to that distance.
+    """
+    worst = 0.0
+    for outputs in zip(results, expected, unquantized, strict=True):
+        result, wanted, exact = map(np.asarray, outputs)
+        if _error(result, wanted) <= tolerance:
+            continue
+        if not is_float(exact.dtype) or exact.shape != wanted.shape:
+            return None
+        distance = _distance(result, exact)
+        # A mean over few elements varies more from one right run to the next.
+        if not distance <= (_NOISE_SPREAD + 2 / math.sqrt(exact.size)) * _distance(wanted, exact):
+            return None
+        worst = max(worst, distance)
+    return worst
+
+
+def _outputs(results: Sequence[Any], count: int) -> Sequence[Any]:
+    """ExecuTorch puts the inputs that a model writes to before its outputs."""
+    return results[len(results) - count :]
+
+
+def _distance(result: np.ndarray, exact: np.ndarray) -> float:
+    """Root mean square, which is far steadier under noise than the largest difference. All zeros are at 1."""
+    finite = np.isfinite(exact)
+    result, exact = result[finite].astype(np.float64), exact[finite].astype(np.float64)
+    return float(np.linalg.norm(result - exact)) / max(float(np.linalg.norm(exact)), 1e-6)
+
+
+def _error(result: np.ndarray, wanted: np.ndarray) -> float:
+    """For floats, the largest difference over the largest value. For the others, the share of elements that differ."""
+    if not is_float(wanted.dtype) and wanted.dtype.kind != "c":
+        return np.count_nonzero(result != wanted) / max(wanted.size, 1)
+    wide = np.float64 if is_float(wanted.dtype) else np.complex128
+    result, wanted = result.astype(wide), wanted.astype(wide)
+    finite = np.isfinite(wanted)
+    if not np.isfinite(result[finite]).all() or not np.array_equal(result[~finite], wanted[~finite], equal_nan=True):
+        return math.inf
+    difference = np.abs(result[finite] - wanted[finite]).max(initial=0.0)
+    return float(difference / np.abs(wanted[finite]).max(initial=1e-6))

@@ -1,0 +1,152 @@
+"""Turns whatever the user calls a model into an exported program with one set of inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from xnnlower.backend.reading.calls import arguments_of, location_of, name_of, target_of, tensors_of
+from xnnlower.loading import model_files
+from xnnlower.loading.programs import (
+    all_nodes,
+    export_like,
+    flat_module,
+    fresh_input,
+    has_loadable_layout,
+    slots_of,
+    with_arrays,
+)
+from xnnlower.loading.sizes import input_nodes, unbounded_inputs
+from xnnlower.support.arrays import Inputs, fit, read_arrays
+from xnnlower.support.errors import ToolError, failing_as
+from xnnlower.support.report import Progress
+from xnnlower.support.tensors import to_numpy, to_torch
+from xnnlower.versions import require_supported_executorch
+
+# The path of a .pt2, "module:function", "file.py:function", or what such a function returns: an ExportedProgram,
+# (module, inputs), (module, args, kwargs), or a module alone if the inputs are given apart.
+ModelSource = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    program: ExportedProgram
+    arguments: list[Any]  # Flat, as the .pte takes them: arrays, and whatever was fixed at export.
+
+
+def load_model(source: ModelSource, inputs: Inputs, notes: list[str], progress: Progress) -> Model:
+    require_supported_executorch()
+    progress("Loading the model")
+    if isinstance(source, str | os.PathLike):
+        with model_files.opened(source) as found:
+            program = _as_program(found, inputs)
+    else:
+        program = _as_program(source, inputs)
+    _reject_training_operators(program)
+    if unbounded := unbounded_inputs(program):
+        notes.append(
+            f"A dynamic axis of {', '.join(unbounded)} has no upper bound, so ExecuTorch takes the example's size as "
+            "the largest. Export with Dim(max=...) to allow more."
+        )
+    examples = pytree.tree_leaves(program.example_inputs or ())
+    _reject_merged_inputs(program, examples)
+    if inputs is not None:
+        arguments = with_arrays(program, fit(read_arrays(inputs), slots_of(program), notes))
+    elif len(examples) == len(input_nodes(program)):
+        arguments = [to_numpy(example) for example in examples]
+    else:
+        raise ToolError("the program was saved without its example inputs; give some with --inputs")
+    if not all(has_loadable_layout(tensor) for node in input_nodes(program) for tensor in tensors_of(node)):
+        with failing_as("the example inputs are not contiguous, and exporting with contiguous ones failed"):
+            program = export_like(program, flat_module(program), arguments)
+    return Model(program, arguments)
+
+
+def _reject_merged_inputs(program: ExportedProgram, examples: list[Any]) -> None:
+    """Given one tensor for two inputs, torch.export writes a graph that reads only one of them."""
+    for node, example in zip(input_nodes(program), examples, strict=False):
+        if isinstance(example, torch.Tensor) and not node.users and sum(other is example for other in examples) > 1:
+            raise ToolError(
+                f"the program ignores its input {node.name}, since one tensor was the example for several inputs; "
+                "export it again with a separate tensor for each"
+            )
+
+
+def _as_program(found: object, inputs: Inputs) -> ExportedProgram:
+    match found:
+        case ExportedProgram():
+            return found
+        case torch.nn.Module() if inputs is not None:
+            return _export(found, *_as_call(inputs))
+        case torch.nn.Module():
+            raise ToolError("the module comes without inputs; return (module, inputs), or give them with --inputs")
+        case (torch.nn.Module() as module, Mapping() as kwargs):
+            return _export(module, (), dict(kwargs))
+        case (torch.nn.Module() as module, args):
+            return _export(module, _as_tuple(args), {})
+        case (torch.nn.Module() as module, args, Mapping() as kwargs):
+            return _export(module, _as_tuple(args), dict(kwargs))
+    kind = "state dict" if isinstance(found, Mapping) else type(found).__name__
+    raise ToolError(f"a model must be an exported program, (module, inputs) or (module, args, kwargs), not a {kind}")
+
+
+def _as_tuple(args: Any) -> tuple[Any, ...]:
+    return tuple(args) if isinstance(args, list | tuple) else (args,)
+
+
+def _as_call(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """With no example to go by, arrays keep their dtypes, but for numpy's default float64."""
+    arrays = read_arrays(inputs)
+    args, kwargs = [], {}
+    for name, array in arrays:
+        tensor = to_torch(array.astype(np.float32) if array.dtype == np.float64 else array)
+        if name and len(arrays) > 1:
+            kwargs[name] = tensor
+        else:
+            args.append(tensor)
+    return tuple(args), kwargs
+
+
+def _export(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ToolError("the model is a TorchScript module, which torch.export can't take; give the original module")
+    _reject_training_modules(module, "the model")
+    args, kwargs = pytree.tree_map_only((torch.Tensor, np.ndarray), fresh_input, (args, kwargs))
+    with failing_as("torch.export failed"):
+        return torch.export.export(module, args, kwargs)
+
+
+def _reject_training_modules(module: torch.nn.Module, label: str) -> None:
+    if isinstance(module, fx.GraphModule):
+        return  # Its mode is in its operators, and its flag means nothing.
+    if module.training:
+        raise ToolError(f"{label} is in training mode; call .eval() on the model first")
+    for name, child in module.named_children():
+        _reject_training_modules(child, f"the model's submodule {name}" if label == "the model" else f"{label}.{name}")
+
+
+def _reject_training_operators(program: ExportedProgram) -> None:
+    for node in filter(_trains, all_nodes(program.graph_module)):
+        path, line, _ = location_of(node)
+        where = f"{name_of(node)} at {path}:{line}" if path else name_of(node)
+        raise ToolError(f"the model was exported in training mode ({where}); call .eval() on it and export it again")
+
+
+def _trains(node: fx.Node) -> bool:
+    if target_of(node) is None:
+        return False
+    arguments = arguments_of(node)
+    if arguments.get("dropout_p"):
+        return True
+    # Dropout with p=0 and batch norm without running statistics do the same in both modes.
+    is_training = arguments.get("train") or arguments.get("training")
+    changes_result = arguments.get("p", arguments.get("dropout", 1)) and arguments.get("running_mean", 1) is not None
+    return bool(is_training and changes_result and "no_stats" not in name_of(node))

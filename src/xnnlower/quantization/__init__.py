@@ -1,0 +1,1 @@
+"""Quantizes an exported program."""

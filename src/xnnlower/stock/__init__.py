@@ -1,0 +1,1 @@
+"""ExecuTorch's own runtime, in this process or in a child."""

@@ -1,0 +1,1 @@
+"""What every command needs: errors, reports, arrays and files."""
