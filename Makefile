@@ -5,8 +5,9 @@ NEXT := .venv-next
 
 .PHONY: demo test lint docs bench fuzz test-next
 
+# What other packages warn of is shown only if the demo fails.
 demo: $(VENV)/.ready
-	$(BIN)/python examples/classify.py
+	@$(BIN)/python examples/classify.py 2> $(VENV)/demo.log || { cat $(VENV)/demo.log >&2; false; }
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal

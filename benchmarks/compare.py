@@ -4,21 +4,23 @@ python -m benchmarks.compare [--models resnet18 ...] [--output FOLDER]
 """
 
 import argparse
+import contextlib
+import functools
 import json
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
 from benchmarks import models, report
-from benchmarks.worker import Worker
 from xnnlower import XnnpackPartitioner
+from xnnlower.runtime.accuracy import relative_error
 from xnnlower.runtime.timing import medians_in_turns
 from xnnlower.serialization.pte import read_pte
+from xnnlower.support.child import Child
 
 THREADS = (1, 2)
 
@@ -56,15 +58,16 @@ def measure(name: str, folder: Path) -> list[dict]:
         }
         if not read_pte(ours[0]).methods["forward"].operators:
             entrants["own runtime"] = ("xnnlower", *ours)
-        workers = {label: Worker(engine, path, inputs, threads) for label, (engine, path, _) in entrants.items()}
-        latencies = medians_in_turns({label: worker.seconds for label, worker in workers.items()}, rounds=5, warmup=0)
-        for label, worker in workers.items():
-            worker.close()
-            np.testing.assert_allclose(
-                worker.output, expected, rtol=0, atol=1e-3 * np.abs(expected).max(), err_msg=label
-            )
+        with contextlib.ExitStack() as stack:
+            workers = {label: stack.enter_context(Child("benchmarks.worker:Worker")) for label in entrants}
+            arrays = [x.numpy() for x in inputs]
+            loads = {label: workers[label].call("load", *entrants[label][:2], arrays, threads) for label in entrants}
+            timers = {label: functools.partial(worker.call, "seconds") for label, worker in workers.items()}
+            latencies = medians_in_turns(timers, rounds=5, warmup=0)
+        for label, (load_ms, peak_mb, output) in loads.items():
+            assert relative_error(output, expected) < 1e-3, f"{label} is wrong on {name}"
             _, path, lower_s = entrants[label]
-            figures = {"load_ms": worker.load_ms, "peak_mb": worker.peak_mb, "file_mb": path.stat().st_size / 2**20}
+            figures = {"load_ms": load_ms, "peak_mb": peak_mb, "file_mb": path.stat().st_size / 2**20}
             rows.append(
                 {
                     "model": name,

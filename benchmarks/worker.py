@@ -1,42 +1,43 @@
 """One file in a process of its own, so that its memory and its threads are apart from the others'."""
 
-import multiprocessing
 import time
 from pathlib import Path
 
 import torch
 
 from xnnlower import runtime
+from xnnlower.runtime.timing import seconds_taken
 from xnnlower.stock import runtime as stock_runtime
 
 _BURST_SECONDS = 0.1
-_SLOW_IMPORTS = [
-    __name__,
-    "benchmarks.models",
-    "benchmarks.report",
-    "executorch.backends.xnnpack.partition.xnnpack_partitioner",
-    "onnxruntime",
-]
 
 
 class Worker:
-    def __init__(self, engine: str, path: Path, inputs: tuple[torch.Tensor, ...], threads: int) -> None:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_SLOW_IMPORTS)
-        self._pipe, theirs = context.Pipe()
-        arrays = [x.numpy() for x in inputs]
-        self._process = context.Process(target=_serve, args=(theirs, engine, path, arrays, threads), daemon=True)
-        self._process.start()
-        theirs.close()
-        self.load_ms, self.peak_mb, self.output = self._pipe.recv()
+    """Lives in a `Child`."""
+
+    def load(self, engine: str, path: Path, arrays: list, threads: int):
+        """The milliseconds of loading, the megabytes of inference at its peak, and the output."""
+        if engine == "executorch":
+            stock_runtime.set_threads(threads)
+        if engine == "onnxruntime":
+            import onnxruntime  # noqa: F401  (the import is no part of loading)
+        before, start = _megabytes("VmRSS"), time.perf_counter()
+        self._run = _loaded(engine, path, arrays, threads)
+        load_ms = 1e3 * (time.perf_counter() - start)
+        # Resets the high-water mark, so that it is inference's and not loading's.
+        Path("/proc/self/clear_refs").write_text("5")
+        self._run()
+        output = self._run()
+        return load_ms, _megabytes("VmHWM") - before, output
 
     def seconds(self) -> float:
-        self._pipe.send(None)
-        return self._pipe.recv()
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
+        self._run()
+        burst = []
+        while sum(burst) < _BURST_SECONDS:
+            burst.append(seconds_taken(self._run))
+        # Idle workers spin for a while, and would take a core from the next in turn.
+        time.sleep(0.05)
+        return sum(burst) / len(burst)
 
 
 def _loaded(engine: str, path: Path, arrays: list, threads: int):
@@ -60,26 +61,3 @@ def _megabytes(field: str) -> float:
         line.split(":") for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("Vm")
     )
     return int(lines[field].split()[0]) / 1024
-
-
-def _serve(pipe, engine: str, path: Path, arrays: list, threads: int) -> None:
-    if engine == "executorch":
-        stock_runtime.set_threads(threads)
-    before, start = _megabytes("VmRSS"), time.perf_counter()
-    run = _loaded(engine, path, arrays, threads)
-    load_ms = 1e3 * (time.perf_counter() - start)
-    # Resets the high-water mark, so that it is inference's and not loading's.
-    Path("/proc/self/clear_refs").write_text("5")
-    run()
-    output = run()
-    pipe.send((load_ms, _megabytes("VmHWM") - before, output))
-    while True:
-        pipe.recv()
-        run()
-        start, count = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < _BURST_SECONDS:
-            run()
-            count += 1
-        # Idle workers spin for a while, and would take a core from the next in turn.
-        time.sleep(0.05)
-        pipe.send(elapsed / count)

@@ -4,8 +4,6 @@ XNNPACK reports only names, for the graph after its own rewrites. Those keep the
 and add a few. So the two lists are aligned like a diff, where dropping a node is free if a known rewrite explains it.
 """
 
-from __future__ import annotations
-
 import heapq
 from collections import Counter
 from collections.abc import Sequence

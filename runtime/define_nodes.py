@@ -1,31 +1,12 @@
 """Each kind of node as a call to XNNPACK's `xnn_define_*` functions."""
 
-from __future__ import annotations
-
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from xnnlower.runtime.library import ffi, xnnpack
 from xnnlower.serialization.blob_schema import NO_ID
-from xnnlower.serialization.graph import (
-    WEIGHTED,
-    ArgMaxPooling,
-    Bounds,
-    Concatenate,
-    Convolution,
-    Elu,
-    LeakyRelu,
-    Node,
-    Op,
-    Pad,
-    Padded,
-    Pooling,
-    Reshape,
-    Resize,
-    Slice,
-    Transpose,
-    Window,
-)
+from xnnlower.serialization.graph import CONCATENATIONS, WEIGHTED, Bounds, Convolution, Node, Op
 
 # The C API's xnn_unary_operator and xnn_binary_operator.
 _UNARY = {
@@ -50,7 +31,23 @@ _UNARY = {
     Op.Tanh: 20,
 }
 _BINARY = {Op.Add: 0, Op.Subtract: 1, Op.Multiply: 2, Op.Div: 3, Op.Maximum: 4, Op.Minimum: 5, Op.PReLU: 8}
-_WITHOUT_PARAMETERS = {
+_WITH_RANK = {
+    Op.StaticTranspose: "static_transpose",
+    Op.StaticReshape: "static_reshape",
+    Op.StaticSlice: "static_slice",
+}
+# With how many of the node's fields come before the bounds. Average pooling has no dilation.
+_WITH_BOUNDS = {
+    Op.MaxPooling2d: ("max_pooling_2d", 10),
+    Op.AvgPooling2d: ("average_pooling_2d", 8),
+    Op.GlobalAvgPooling2d: ("global_average_pooling_2d", 0),
+    Op.FullyConnected: ("fully_connected", 0),
+}
+_PLAIN = {
+    **dict.fromkeys(CONCATENATIONS, "concatenate"),
+    Op.ArgMaxPooling2d: "argmax_pooling_2d",
+    Op.StaticResizeBilinear2D: "static_resize_bilinear_2d",
+    Op.StaticConstantPad: "static_constant_pad",
     Op.Convert: "convert",
     Op.Copy: "copy",
     Op.Softmax: "softmax",
@@ -64,67 +61,34 @@ def define_node(subgraph: Any, node: Node, inputs: Sequence[int], outputs: Seque
     operands: Sequence[Any] = inputs
     if node.op in WEIGHTED and len(inputs) == 2:
         operands = (*inputs, NO_ID)
-    elif isinstance(node.params, Concatenate):
+    elif node.op in CONCATENATIONS:
         operands = (len(inputs), inputs)
     return getattr(xnnpack(), f"xnn_define_{function}")(subgraph, *parameters, *operands, *outputs, node.flags)
 
 
 def _function_and_parameters(node: Node) -> tuple[str, tuple[Any, ...]]:
     bounds = node.bounds or Bounds()
-    match node.params:
-        case Convolution() as convolution:
-            function, parameters = _convolution(node.op, convolution)
-            return function, (*parameters, *bounds)
-        case Pooling() as window if node.op is Op.MaxPooling2d:
-            return "max_pooling_2d", (*_paddings(window), *_window(window), *bounds)
-        case Pooling() as window:
-            kernel_and_stride = _window(window)[:4]
-            return "average_pooling_2d", (*_paddings(window), *kernel_and_stride, *bounds)
-        case ArgMaxPooling() as window:
-            return "argmax_pooling_2d", (*_paddings(window), window.kernel_height, window.kernel_width)
-        case Resize(new_height, new_width):
-            return "static_resize_bilinear_2d", (new_height, new_width)
-        case Pad(before, after, value):
-            return "static_constant_pad", (before, after, value)
-        case Transpose(perm):
-            return "static_transpose", (len(perm), perm)
-        case Reshape(new_shape):
-            return "static_reshape", (len(new_shape), new_shape)
-        case Slice(offsets, sizes):
-            return "static_slice", (len(offsets), offsets, sizes)
-        case Concatenate(axis):
-            return "concatenate", (axis,)
-        case Elu(factor) | LeakyRelu(factor):
-            return "unary", (_UNARY[node.op], (factor, 0.0))
+    # The fields of each kind of parameters are declared in the order that the C API takes them.
+    fields = dataclasses.astuple(node.params) if node.params else ()
+    if node.op in _WITH_RANK:
+        return _WITH_RANK[node.op], (len(fields[0]), *fields)
+    if node.op in _WITH_BOUNDS:
+        function, count = _WITH_BOUNDS[node.op]
+        return function, (*fields[:count], *bounds)
+    if isinstance(node.params, Convolution):
+        function, parameters = _convolution(node.op, node.params)
+        return function, (*parameters, *bounds)
     if node.op in _UNARY:
-        return "unary", (_UNARY[node.op], bounds if node.op is Op.Clamp else ffi.NULL)
+        return "unary", (_UNARY[node.op], (*fields, 0.0) if fields else bounds if node.op is Op.Clamp else ffi.NULL)
     if node.op in _BINARY:
         return "binary", (_BINARY[node.op], bounds)
-    if node.op is Op.FullyConnected:
-        return "fully_connected", bounds
-    if node.op is Op.GlobalAvgPooling2d:
-        return "global_average_pooling_2d", bounds
-    return _WITHOUT_PARAMETERS[node.op], ()
+    return _PLAIN[node.op], fields
 
 
-def _convolution(op: Op, window: Convolution) -> tuple[str, tuple[int, ...]]:
+def _convolution(op: Op, params: Convolution) -> tuple[str, tuple[int, ...]]:
+    *window, groups, group_in, group_out, adjustment_height, adjustment_width = dataclasses.astuple(params)
     if op is Op.DepthwiseConv2d:
-        multiplier = window.group_output_channels // window.group_input_channels
-        return "depthwise_convolution_2d", (*_paddings(window), *_window(window), multiplier, window.groups)
-    channels = (window.groups, window.group_input_channels, window.group_output_channels)
+        return "depthwise_convolution_2d", (*window, group_out // group_in, groups)
     if op is Op.ConvTranspose2d:
-        adjustments = (window.adjustment_height, window.adjustment_width)
-        return "deconvolution_2d", (*_paddings(window), *adjustments, *_window(window), *channels)
-    return "convolution_2d", (*_paddings(window), *_window(window), *channels)
-
-
-def _paddings(window: Padded) -> tuple[int, ...]:
-    return window.padding_top, window.padding_right, window.padding_bottom, window.padding_left
-
-
-def _window(window: Window) -> tuple[int, ...]:
-    return (
-        *(window.kernel_height, window.kernel_width),
-        *(window.stride_height, window.stride_width),
-        *(window.dilation_height, window.dilation_width),
-    )
+        window[4:4] = adjustment_height, adjustment_width  # They follow the paddings.
+    return "convolution_2d" if op is Op.Conv2d else "deconvolution_2d", (*window, groups, group_in, group_out)

@@ -1,7 +1,5 @@
 """One delegate call of a method: maps the program's tensors to the graph's arguments and back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 
@@ -48,14 +46,8 @@ class DelegateStep:
             else:
                 self._inputs.append((index, tensor, graph_dtype))
         self.executor = Executor(graph, named_data, pool, profile, fixed_inputs)
-
-    @property
-    def reads(self) -> list[int]:
-        return [index for index, _, _ in self._inputs]
-
-    @property
-    def writes(self) -> list[int]:
-        return [index for index, _, _ in self._outputs]
+        self.reads = [index for index, _, _ in self._inputs]
+        self.writes = [index for index, _, _ in self._outputs]
 
     def run(self, arrays: dict[int, np.ndarray]) -> None:
         """Read inputs from `arrays`, by value index, and add the outputs to it."""

@@ -1,7 +1,5 @@
 """The numpy dtypes of a graph's arguments and of a program's tensors."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np
@@ -34,3 +32,7 @@ def numpy_dtype(torch_name: str) -> np.dtype:
     name = torch_name.removeprefix("q")  # A quantized tensor is its integers.
     require(hasattr(np, name), f"the runtime has no array type for {torch_name}")
     return np.dtype(name)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"

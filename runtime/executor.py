@@ -1,11 +1,9 @@
 """Runs one delegate's graph."""
 
-from __future__ import annotations
-
+import contextlib
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 
@@ -25,7 +23,7 @@ _REMEMBERED_SHAPES = 256
 _OPERATOR_NAMES, _OPERATOR_MICROSECONDS = 1, 2
 
 
-class Executor:
+class Executor(contextlib.AbstractContextManager):
     """A graph that is ready to run on numpy arrays. Calls from several threads take turns.
 
     `fixed_inputs` gives, by argument position, inputs that never change. They are copied once, and left out of `run`.
@@ -56,7 +54,7 @@ class Executor:
         self._buffers = {position: Buffer() for position in (*self._inputs, *self._outputs)}
         self._current_shapes: tuple[Shape, ...] | None = None
         self._output_shapes: dict[tuple[Shape, ...], list[Shape]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._library = xnnpack()
         self._pool = threads if isinstance(threads, ThreadPool) else ThreadPool(threads)
         self._owns_pool = self._pool is not threads
@@ -94,20 +92,14 @@ class Executor:
     def close(self) -> None:
         """Free the packed weights, the working memory and the threads. Waits for a running call."""
         with self._lock:
-            self._release()
-
-    def __enter__(self) -> Self:
-        return self
+            if self._runtime is not None:
+                ffi.release(self._runtime)
+                self._runtime, self._constants, self._arrays, self._buffers = None, [], {}, {}
+                if self._owns_pool:
+                    self._pool.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _release(self) -> None:
-        if self._runtime is not None:
-            ffi.release(self._runtime)
-            self._runtime, self._constants, self._arrays, self._buffers = None, [], {}, {}
-            if self._owns_pool:
-                self._pool.close()
 
     def _check_open(self) -> None:
         if self._runtime is None:
@@ -135,7 +127,7 @@ class Executor:
             self._reshape_runtime(by_position)
         except (FormatError, MemoryError):
             # A failed reshape leaves XNNPACK believing in memory that it never allocated, so it can't be used again.
-            self._release()
+            self.close()
             raise
         self._current_shapes = shapes
 

@@ -1,7 +1,5 @@
 """The XNNPACK library that ships in the executorch wheel, and the part of its C API that we call."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import importlib.util

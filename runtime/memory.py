@@ -1,7 +1,5 @@
 """The bytes of weights, and memory that XNNPACK may read: aligned, with room for its kernels to read past the end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

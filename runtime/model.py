@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def read_method(source: PathOrBytes, name: str, data: DataFiles) -> tuple[Method
     return program.methods[name], named_data
 
 
-class Model:
+class Model(contextlib.AbstractContextManager):
     """Call it with one array for each input, and get a list of new arrays. Threads may share it, and take turns.
 
     `inputs` and `outputs` describe each tensor. Where the method has a number, string or None instead, they hold that.
@@ -61,7 +62,7 @@ class Model:
         self, method: Method, named_data: Mapping[str, Data], threads: int | None = None, profile: bool = False
     ) -> None:
         _check_fully_delegated(method)
-        self.inputs = tuple(_described(method.values[index]) for index in method.inputs)
+        self.inputs = tuple(map(_described, method.input_values))
         self.outputs = tuple(_described(method.values[index]) for index in method.outputs)
         self._input_indices, self._output_indices = method.inputs, method.outputs
         self._is_static = all(value.dynamism is Dynamism.STATIC for value in self.inputs if isinstance(value, Tensor))
@@ -104,9 +105,6 @@ class Model:
         for step in self.steps:
             step.executor.close()
         self._pool.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

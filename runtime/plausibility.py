@@ -4,8 +4,6 @@ A fixed ceiling can't do that, since it must leave room for large real models. B
 in its nodes' parameters, and in the example sizes of its values. Damage to one makes the two disagree.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 

@@ -1,19 +1,15 @@
 """Time per XNNPACK operator, traced back to the user's model."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from xnnlower.runtime.alignment import align
 from xnnlower.runtime.executor import Executor
 from xnnlower.runtime.model import DataFiles, Model, read_method
-from xnnlower.runtime.tensors import plausible_input
+from xnnlower.runtime.tensors import plausible_inputs
 from xnnlower.serialization.graph import (
     BINARY,
     UNARY,
@@ -62,9 +58,7 @@ def profile(
 
 def profile_model(model: Model, inputs: Sequence[Any] | None, runs: int) -> list[OperatorProfile]:
     """As `profile`, for a model that was made with `profile=True`."""
-    if inputs is None:
-        random = np.random.default_rng(0)
-        inputs = [plausible_input(value, random) for value in model.inputs]
+    inputs = plausible_inputs(model.inputs) if inputs is None else inputs
     timings: dict[Executor, list[list[tuple[str, float]]]] = {step.executor: [] for step in model.steps}
     model(*inputs)
     for _ in range(runs):

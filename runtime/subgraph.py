@@ -1,7 +1,5 @@
 """Turns a verified graph into an XNNPACK runtime, and decides how long each constant must live."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

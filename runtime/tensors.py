@@ -1,9 +1,8 @@
 """A program's tensors as numpy arrays."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -48,10 +47,13 @@ def checked_input(number: int, tensor: Tensor, given: object) -> np.ndarray:
     return array
 
 
-def plausible_input(value: ProgramValue, random: np.random.Generator) -> object:
-    """Random data for a tensor, at the file's sizes. Any other input can only be what it was at export."""
-    if not isinstance(value, Tensor):
-        return value
+def plausible_inputs(values: Iterable[ProgramValue]) -> list[Any]:
+    """Random data for each tensor, at the file's sizes. Any other input can only be what it was at export."""
+    random = np.random.default_rng(0)
+    return [_plausible(value, random) if isinstance(value, Tensor) else value for value in values]
+
+
+def _plausible(value: Tensor, random: np.random.Generator) -> np.ndarray:
     require(fits_element_limit(value.sizes), f"an input of {list(value.sizes)} is too large")
     # Small whole numbers suit masks and indices. Positive floats keep roots and logarithms finite.
     if "float" in value.dtype:

@@ -1,7 +1,5 @@
 """XNNPACK's worker threads."""
 
-from __future__ import annotations
-
 import os
 
 from xnnlower.runtime.library import ffi, xnnpack

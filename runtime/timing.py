@@ -1,7 +1,5 @@
 """Timing that is fair on a machine whose speed drifts."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 import time

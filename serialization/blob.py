@@ -1,7 +1,5 @@
 """A graph to and from the bytes of an `XnnpackBackend` delegate: header, flatbuffer, constants."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Sequence
 

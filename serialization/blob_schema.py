@@ -1,7 +1,5 @@
 """The flatbuffer inside an XNNPACK delegate's blob. Names and order are those of ExecuTorch's schema.fbs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """What a .pte file holds: methods, their values and instructions, and named data."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -40,6 +38,7 @@ ProgramValue = Tensor | OperatorList | bool | int | float | str | None
 class Delegate:
     backend: str
     blob: memoryview = field(repr=False)
+    context: bytes = b""  # The compile spec CONTEXT_SPEC.
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,10 @@ class Method:
     inputs: tuple[int, ...]  # Indices into `values`.
     outputs: tuple[int, ...]
     instructions: tuple[Instruction, ...]
+
+    @property
+    def input_values(self) -> list[ProgramValue]:
+        return [self.values[index] for index in self.inputs]
 
     @property
     def delegate_calls(self) -> list[DelegateCall]:

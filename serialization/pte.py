@@ -1,7 +1,5 @@
 """Reads ExecuTorch's .pte programs and .ptd data files. Blobs and weights are views of the file, not copies."""
 
-from __future__ import annotations
-
 import math
 import mmap
 import os
@@ -14,6 +12,7 @@ from xnnlower.serialization.errors import FormatError, require
 from xnnlower.serialization.flatbuffer import Record, decode
 from xnnlower.serialization.limits import MAX_PROGRAM_RANK
 from xnnlower.serialization.program import (
+    CONTEXT_SPEC,
     ControlFlow,
     Delegate,
     DelegateCall,
@@ -30,6 +29,7 @@ from xnnlower.serialization.program import (
 PathOrBytes = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _T = TypeVar("_T")
+_SCALARS = {schema.INT_VALUE: int, schema.BOOL_VALUE: bool, schema.DOUBLE_VALUE: float, schema.STRING_VALUE: str}
 
 # Each header follows the flatbuffer's root offset and identifier, and gives the offset of the first segment.
 _PROGRAM_HEADER = struct.Struct("<8x4s4x8xQ")
@@ -76,11 +76,12 @@ def _open(source: PathOrBytes, identifier: bytes, extension: str) -> memoryview:
     else:
         name, data = "the data", memoryview(source)
     if data[4:8] != identifier:
-        raise FormatError(f"{name} is not a {extension} file: {_describe(bytes(data[:32]))}")
+        raise FormatError(f"{name} is not a {extension} file: {describe(bytes(data[:32]))}")
     return data
 
 
-def _describe(head: bytes) -> str:
+def describe(head: bytes) -> str:
+    """What a file is, from its first 32 bytes."""
     for offset, signature, kind in _FILE_KINDS:
         if head.startswith(signature, offset):
             return f"it is {kind}"
@@ -139,25 +140,18 @@ def _read_delegate(record: Record, program: Record, segments: Sequence[memoryvie
         blob = _at(program["backend_delegate_data"], reference["index"], "inline blob")["data"] or memoryview(b"")
     else:
         blob = _at(segments, reference["index"], "segment")
-    return Delegate(record["id"] or "", blob)
+    specs = {spec["key"]: spec["value"] for spec in record["compile_specs"]}
+    return Delegate(record["id"] or "", blob, bytes(specs.get(CONTEXT_SPEC) or b""))
 
 
 def _read_value(record: Record, plan: Record, program: Record, segments: Sequence[memoryview]) -> ProgramValue:
     tag, fields = record["val"]
-    match tag:
-        case schema.TENSOR_VALUE:
-            return _read_tensor(fields, plan, program, segments)
-        case schema.INT_VALUE:
-            return fields["int_val"]
-        case schema.BOOL_VALUE:
-            return bool(fields["bool_val"])
-        case schema.DOUBLE_VALUE:
-            return float(fields["double_val"])
-        case schema.STRING_VALUE:
-            return fields["string_val"] or ""
-        case schema.NULL_VALUE:
-            return None
-    return OperatorList()
+    if tag == schema.TENSOR_VALUE:
+        return _read_tensor(fields, plan, program, segments)
+    if tag in _SCALARS:
+        (value,) = fields.values()
+        return "" if value is None else _SCALARS[tag](value)
+    return None if tag == schema.NULL_VALUE else OperatorList()
 
 
 def _read_tensor(record: Record, plan: Record, program: Record, segments: Sequence[memoryview]) -> Tensor:

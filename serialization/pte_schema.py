@@ -1,7 +1,5 @@
 """The parts of ExecuTorch's program.fbs and flat_tensor.fbs that we read. Later fields of a table are left off."""
 
-from __future__ import annotations
-
 from xnnlower.serialization.flatbuffer import (
     BOOL,
     BYTE,
@@ -100,7 +98,11 @@ _CHAIN = Table(
 )
 _DELEGATE = Table(
     "BackendDelegate",
-    {"id": String(), "processed": Table("BackendDelegateDataReference", {"location": BYTE, "index": UINT})},
+    {
+        "id": String(),
+        "processed": Table("BackendDelegateDataReference", {"location": BYTE, "index": UINT}),
+        "compile_specs": Vector(Table("CompileSpec", {"key": String(), "value": Bytes()})),
+    },
 )
 _METHOD = Table(
     "ExecutionPlan",

@@ -1,7 +1,5 @@
 """Each node's origin in the user's model, stored after a blob's constants, where ExecuTorch never looks."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 

@@ -1,20 +1,9 @@
 """What a value must satisfy on its own: its size, its quantization and the length of its constants."""
 
-from __future__ import annotations
-
 import math
 
 from xnnlower.serialization.errors import require
-from xnnlower.serialization.graph import (
-    MAX_RANK,
-    Datatype,
-    PerChannel,
-    PerGroup,
-    PerTensor,
-    PerToken,
-    Shape,
-    Value,
-)
+from xnnlower.serialization.graph import MAX_RANK, Datatype, PerChannel, PerGroup, PerTensor, PerToken, Shape, Value
 from xnnlower.serialization.limits import MAX_ELEMENTS
 from xnnlower.serialization.shapes import fits_element_limit
 

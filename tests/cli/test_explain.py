@@ -31,7 +31,7 @@ def test_strict_fails_only_if_something_is_outside(xnnlower, files):
 def test_shares_count_operators_and_flops():
     report = tools.explain((nn.Sequential(nn.Linear(10, 20), models.RunningSum()).eval(), torch.randn(3, 10)))
     assert (report.delegates, report.operators, report.delegated_operators) == (2, 4, 3)
-    assert (report.flops, report.delegated_flops) == (2 * 3 * 10 * 20 + 3 * 60, 2 * 3 * 10 * 20 + 2 * 60)
+    assert (report.flops, report.delegated_flops) == (2 * 3 * 10 * 20, 2 * 3 * 10 * 20)
 
 
 @torch.library.custom_op("cli_tests::double", mutates_args=())
@@ -59,3 +59,14 @@ def test_operators_inside_branches_are_counted():
 
     report = tools.explain((Branching().eval(), torch.randn(3)))
     assert report.operators == 5 and not report.fully_delegated
+
+
+def test_flops_of_convolutions_and_attention_at_the_examples_size():
+    class Layers(nn.Conv1d):
+        def forward(self, x):
+            heads = super().forward(x).mT[:, None]
+            return nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+    length = torch.export.Dim("length", min=4, max=32)
+    program = torch.export.export(Layers(2, 4, 3).eval(), (torch.randn(1, 2, 10),), dynamic_shapes=({2: length},))
+    assert tools.explain(program).flops == 2 * (8 * 4 * 2 * 3) + 2 * 2 * (8 * 8 * 4)

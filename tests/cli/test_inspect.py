@@ -1,5 +1,6 @@
 import collections
 
+import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
 from executorch.exir import to_edge_transform_and_lower
@@ -38,3 +39,16 @@ def test_names_stay_text_in_the_terminal(xnnlower, tmp_path):
     for command in ("inspect", "profile"):
         printed = xnnlower(command, "[red]x.pte").stdout
         assert printed.startswith("[red]x.pte") and r"[bold]a[/red]:smile:\x1b[2J" in printed
+
+
+def test_says_what_a_file_was_made_for(xnnlower, files):
+    assert xnnlower("lower", files / "cnn.pt2", "-o", "phone.pte", "--target", "armv8.2", "--no-check").status == 0
+    assert "for the target armv8.2" in xnnlower("inspect", "phone.pte").stdout
+    assert tools.inspect(files / "cnn.pte").methods[0].delegates[0].target == "any"
+
+
+@pytest.mark.parametrize("command", ["lower", "explain", "verify", "bench"])
+def test_unknown_target_lists_the_names(xnnlower, command):
+    assert "armv8.6" in xnnlower(command, "model.pt2", "--target", "pixel").error
+    with pytest.raises(tools.ToolError, match=r"armv8\.6"):
+        getattr(tools, command)("model.pt2", *["out.pte"][: command == "lower"], target="pixel")

@@ -61,7 +61,7 @@ def test_noisy_quantization_is_written_and_a_damaged_copy_is_refused(xnnlower, t
 @pytest.mark.parametrize(("noise", "tolerance", "passed"), [(0.3, None, True), (0.3, 0.25, False), (0.7, None, False)])
 def test_noise_is_excused_only_by_default_and_below_the_signal(monkeypatch, noise, tolerance, passed):
     outcome = Check(((2, 4),), 0.4, "output 0 is off by 0.4", noise)
-    monkeypatch.setattr("xnnlower.tools.verifying.check", lambda *arguments: outcome)
+    monkeypatch.setattr("xnnlower.checking.verdict.check", lambda *arguments: outcome)
     report = tools.verify((nn.Linear(4, 4).eval(), torch.randn(2, 4)), quantize="static", tolerance=tolerance)
     assert (report.passed, report.divergence) == (passed, None)
 

@@ -1,8 +1,8 @@
 """The steps from a model to the bytes of a .pte, which all the commands that take a model share."""
 
-from __future__ import annotations
-
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from xnnlower.loading.models import Model, ModelSource, load_model
 from xnnlower.loading.pte_files import INPUT_NAMES_METHOD
 from xnnlower.loading.sizes import input_nodes
+from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.stock import runtime as stock_runtime  # noqa: F401  (quantizing outside a delegate needs its kernels' schemas)
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.errors import ToolError, failing_as
@@ -37,6 +38,15 @@ def prepare(source: ModelSource, inputs: Inputs, scheme: str | None, calibration
     from xnnlower.quantization.schemes import quantized  # Slow to import.
 
     return Prepared(model, quantized(model, scheme, calibration, notes, progress), scheme, notes)
+
+
+def partitioners(**options: Any) -> Callable[[], XnnpackPartitioner]:
+    """What makes a partitioner for each lowering. A bad option is told now, before the model loads."""
+    try:
+        XnnpackPartitioner(**options)
+    except ValueError as error:
+        raise ToolError(str(error)) from None
+    return functools.partial(XnnpackPartitioner, **options)
 
 
 def to_edge(program: ExportedProgram, partitioner: Partitioner) -> EdgeProgramManager:

@@ -1,7 +1,5 @@
 """How far a file's results are from eager's, and how far they may be."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -14,8 +12,9 @@ from torch.export import ExportedProgram
 from xnnlower.backend.reading.calls import tensors_of
 from xnnlower.loading.programs import all_nodes, is_quantized
 from xnnlower.loading.sizes import shapes_of
+from xnnlower.runtime.accuracy import relative_error
+from xnnlower.runtime.dtypes import is_float
 from xnnlower.stock.process import RuntimeFailure, StockProcess
-from xnnlower.support.arrays import is_float
 from xnnlower.support.files import FilePath
 
 _QUANTIZED_TOLERANCE = 5e-2
@@ -73,7 +72,7 @@ def compare(results: Sequence[Any], expected: Sequence[Any], tolerance: float) -
         if (result.dtype, result.shape) != (wanted.dtype, wanted.shape):
             kinds = (f"{array.dtype}{list(array.shape)}" for array in (result, wanted))
             return math.inf, "output {} is {}, and in eager {}".format(number, *kinds)
-        error = _error(result, wanted)
+        error = relative_error(result, wanted)
         if math.isinf(error):
             return error, f"output {number} has NaN or infinity in other places than in eager"
         if error > max(worst, tolerance):
@@ -93,7 +92,7 @@ def rounding_noise(
     worst = 0.0
     for outputs in zip(results, expected, unquantized, strict=True):
         result, wanted, exact = map(np.asarray, outputs)
-        if _error(result, wanted) <= tolerance:
+        if relative_error(result, wanted) <= tolerance:
             continue
         if not is_float(exact.dtype) or exact.shape != wanted.shape:
             return None
@@ -115,16 +114,3 @@ def _distance(result: np.ndarray, exact: np.ndarray) -> float:
     finite = np.isfinite(exact)
     result, exact = result[finite].astype(np.float64), exact[finite].astype(np.float64)
     return float(np.linalg.norm(result - exact)) / max(float(np.linalg.norm(exact)), 1e-6)
-
-
-def _error(result: np.ndarray, wanted: np.ndarray) -> float:
-    """For floats, the largest difference over the largest value. For the others, the share of elements that differ."""
-    if not is_float(wanted.dtype) and wanted.dtype.kind != "c":
-        return np.count_nonzero(result != wanted) / max(wanted.size, 1)
-    wide = np.float64 if is_float(wanted.dtype) else np.complex128
-    result, wanted = result.astype(wide), wanted.astype(wide)
-    finite = np.isfinite(wanted)
-    if not np.isfinite(result[finite]).all() or not np.array_equal(result[~finite], wanted[~finite], equal_nan=True):
-        return math.inf
-    difference = np.abs(result[finite] - wanted[finite]).max(initial=0.0)
-    return float(difference / np.abs(wanted[finite]).max(initial=1e-6))

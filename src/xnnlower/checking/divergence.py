@@ -4,8 +4,6 @@ Each trial lowers the program up to one node and returns the tensors that are al
 once would be quicker, but would prevent the fusions that may be at fault, and could not locate a crash.
 """
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import functools

@@ -1,10 +1,13 @@
 """The commands and their options. An option has the name of the tool function's parameter that it sets."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
+from collections.abc import Callable
 from typing import Any, NoReturn
+
+from xnnlower.backend.target import TARGET_NAMES
+
+AddCommand = Callable[[str, str], argparse.ArgumentParser]  # Takes a name and a summary.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,7 +30,8 @@ class _CommandParser(_Parser):
             self._is_parsing = False
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(*command_files: Callable[[AddCommand], None]) -> argparse.ArgumentParser:
+    """A command in a file of its own adds itself, and names its renderer with `set_defaults(render=...)`."""
     parser = _Parser(prog="xnnlower", description="Lower PyTorch models to XNNPACK for ExecuTorch, and look into them.")
     parser.add_argument("--version", action="version", version=f"xnnlower {importlib.metadata.version('xnnlower')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser)
@@ -59,12 +63,12 @@ def build_parser() -> argparse.ArgumentParser:
     bench = command("bench", "Time our file, the stock partitioner's and eager PyTorch, in turns.")
     _add_model(bench)
     _add_tuning(bench)
-    bench.add_argument("--runs", type=_count, metavar="N", help="timed runs of each (default: 20)")
+    bench.add_argument("--runs", type=count, metavar="N", help="timed runs of each (default: 20)")
 
     profile = command("profile", "Show the time per operator and per module.")
     _add_pte(profile)
     profile.add_argument("--inputs", nargs="+", metavar="FILE", help=".npy or .npz files (default: random inputs)")
-    profile.add_argument("--runs", type=_count, metavar="N", help="timed runs (default: 10)")
+    profile.add_argument("--runs", type=count, metavar="N", help="timed runs (default: 10)")
     profile.add_argument("--html", metavar="FILE", help="write a page with charts and a sortable table")
     profile.add_argument("--trace", metavar="FILE", help="write a trace for Perfetto")
     _add_all(profile)
@@ -79,6 +83,8 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument(
         "-o", "--output", default="outputs.npz", metavar="FILE", help=".npz or .npy (default: outputs.npz)"
     )
+    for add_commands in command_files:
+        add_commands(command)
     return parser
 
 
@@ -90,6 +96,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "program or (module, inputs). Loading any of them can run code",
     )
     parser.add_argument("--inputs", nargs="+", metavar="FILE", help=".npy or .npz files (default: the example inputs)")
+    add_target(parser)
     parser.add_argument(
         "--quantize",
         choices=("static", "dynamic", "int4"),
@@ -98,16 +105,20 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", nargs="+", metavar="FILE", help=".npy or .npz files for --quantize static")
 
 
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", choices=TARGET_NAMES, help="the CPU to be fastest on (default: any)")
+
+
 def _add_pte(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pte", metavar="PTE", help="a file from this or the stock partitioner")
     parser.add_argument("--method", metavar="NAME", help="the method to run (default: forward)")
     parser.add_argument("--data", metavar="PTD", help="a file of weights that were saved apart")
-    parser.add_argument("--threads", type=_count, metavar="N", help="threads to run on (default: 1)")
+    parser.add_argument("--threads", type=count, metavar="N", help="threads to run on (default: 1)")
 
 
 def _add_tuning(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tune", action="store_true", help="choose among kernels by timing them on this machine")
-    parser.add_argument("--threads", type=_count, metavar="N", help="threads that the model will run on (default: 1)")
+    parser.add_argument("--threads", type=count, metavar="N", help="threads that the model will run on (default: 1)")
 
 
 def _add_tolerance(parser: argparse.ArgumentParser) -> None:
@@ -119,7 +130,7 @@ def _add_all(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="print every row of each table")
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)

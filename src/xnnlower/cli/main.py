@@ -1,16 +1,14 @@
 """Runs one command and chooses the exit status."""
 
-from __future__ import annotations
-
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.console import Console
 
 from xnnlower import tools
 from xnnlower.cli.arguments import build_parser
-from xnnlower.cli.rendering import render
+from xnnlower.cli.rendering import Parts, render
 from xnnlower.cli.terminal import consoles, showing_progress, text
 from xnnlower.support.errors import CheckFailed, ToolError, one_line
 from xnnlower.support.report import Report
@@ -37,10 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: dict[str, Any], results: Console, messages: Console) -> int:
-    command = options.pop("command")
+    command, render_report = options.pop("command"), options.pop("render", render)
     as_json, strict, every_row = (options.pop(name, False) for name in ("json", "strict", "all"))
 
-    def show(report: Report) -> None:
+    def show(report: Report, render: Callable[[Any, bool], Parts]) -> None:
         for note in report.notes:
             messages.print(text(f"note: {note}", "yellow"))
         if as_json:
@@ -53,10 +51,11 @@ def _run(options: dict[str, Any], results: Console, messages: Console) -> int:
         with showing_progress(messages) as progress:
             if command != "inspect":
                 options["progress"] = progress
-            report = getattr(tools, command)(**options)
+            call = options.pop("call", None)  # A command that prints as it runs needs the console.
+            report = call(results, **options) if call else getattr(tools, command)(**options)
     except CheckFailed as error:
-        show(error.report)
+        show(error.report, render)
         raise
-    show(report)
+    show(report, render_report)
     failed = (command == "verify" and not report.passed) or (strict and not report.fully_delegated)
     return _CHECK_FAILED if failed else 0

@@ -15,14 +15,14 @@ from rich.table import Table
 from xnnlower.cli.terminal import text
 
 if TYPE_CHECKING:  # Importing the reports would import torch.
+    from xnnlower.checking.coverage import Explanation, RefusalGroup
+    from xnnlower.checking.verdict import Verification
     from xnnlower.support.report import Report
     from xnnlower.tools.benchmarking import Benchmark
-    from xnnlower.tools.explaining import Explanation, RefusalGroup
     from xnnlower.tools.inspecting import Argument, Inspection, MethodContents
     from xnnlower.tools.lowering import Lowering
     from xnnlower.tools.profiling import Profile
     from xnnlower.tools.running import Run
-    from xnnlower.tools.verifying import Verification
 
 Parts = Iterator[RenderableType]
 
@@ -49,7 +49,7 @@ def _lowering(report: Lowering) -> Parts:
     yield text(f"Wrote {report.path} ({file_size(report.bytes)}{precision})", "bold")
     yield text(_coverage(report.explanation))
     if outside := report.explanation.operators - report.explanation.delegated_operators:
-        yield text(f"Outside the delegates: {_counted(outside, 'operator')}. `xnnlower explain` says why.")
+        yield text(f"Outside the delegates: {counted(outside, 'operator')}. `xnnlower explain` says why.")
     yield from _missing_kernels(report.explanation)
     if report.verification is None:
         yield text("Not checked against eager.", "yellow")
@@ -58,9 +58,9 @@ def _lowering(report: Lowering) -> Parts:
 
 
 def _coverage(report: Explanation) -> str:
-    operators = f"{report.delegated_operators} of {_counted(report.operators, 'operator')}"
+    operators = f"{report.delegated_operators} of {counted(report.operators, 'operator')}"
     shares = _share(report.delegated_operators, report.operators), _share(report.delegated_flops, report.flops)
-    return f"{_counted(report.delegates, 'delegate')} with {operators} ({shares[0]}) and {shares[1]} of the FLOPs."
+    return f"{counted(report.delegates, 'delegate')} with {operators} ({shares[0]}) and {shares[1]} of the FLOPs."
 
 
 def _explanation(report: Explanation) -> Parts:
@@ -76,7 +76,7 @@ def _explanation(report: Explanation) -> Parts:
 
 
 def _refusal_group(group: RefusalGroup) -> Parts:
-    yield text(f"{group.op} ({_counted(len(group.nodes), 'node')}): {group.reason}", "bold")
+    yield text(f"{group.op} ({counted(len(group.nodes), 'node')}): {group.reason}", "bold")
     places = collections.defaultdict(list)
     for node in group.nodes:
         places[node.source or f"node {node.node}", node.code].append(node.module)
@@ -101,7 +101,7 @@ def _missing_kernels(report: Explanation) -> Parts:
 
 def _verification(report: Verification) -> Parts:
     rows = [(_shapes(check.input_shapes), _error(check.error), check.problem or "ok") for check in report.checks]
-    yield from _table("", ("Inputs", "Error", "Result"), rows)
+    yield from table("", ("Inputs", "Error", "Result"), rows)
     yield from _verdict(report)
     if node := report.divergence:
         module = f" in {node.module}" if node.module else ""
@@ -141,8 +141,8 @@ def _benchmark(report: Benchmark) -> Parts:
         )
         for entry in report.contestants
     ]
-    yield text(f"Median times on {_counted(report.threads, 'thread')}", "bold")
-    yield from _table("", ("", "ms", "Time", "Size", "Delegates", "Outside", "Error"), rows)
+    yield text(f"Median times on {counted(report.threads, 'thread')}", "bold")
+    yield from table("", ("", "ms", "Time", "Size", "Delegates", "Outside", "Error"), rows)
     for entry in report.contestants:
         if entry.failure:
             yield text(f"{entry.name}: {entry.failure}", "red")
@@ -152,16 +152,16 @@ def _profile(report: Profile, limit: int | None) -> Parts:
     def time(milliseconds: float) -> tuple[str, str]:
         return f"{milliseconds:.3f}", f"{report.share(milliseconds):.1%}"
 
-    operators, threads = _counted(len(report.operators), "operator"), _counted(report.threads, "thread")
+    operators, threads = counted(len(report.operators), "operator"), counted(report.threads, "thread")
     yield text(f"{report.path}: {report.milliseconds:.3f} ms in {operators}, on {threads}", "bold")
     for heading, totals in (("Kind", report.kinds), ("Module", report.modules)):
         sums = [(total.name, *time(total.milliseconds), total.operators) for total in totals]
-        yield from _table(f"By {heading.lower()}", (heading, "ms", "Share", "Count"), sums, limit)
+        yield from table(f"By {heading.lower()}", (heading, "ms", "Share", "Count"), sums, limit)
     rows = [
         (row.name, *time(row.milliseconds), f"{row.gflops_per_second:.1f}", _shapes(row.output_shapes), row.module)
         for row in sorted(report.operators, key=lambda row: -row.milliseconds)
     ]
-    yield from _table("Slowest operators", ("Operator", "ms", "Share", "GFLOP/s", "Output", "Module"), rows, limit)
+    yield from table("Slowest operators", ("Operator", "ms", "Share", "GFLOP/s", "Output", "Module"), rows, limit)
 
 
 def _inspection(report: Inspection, limit: int | None) -> Parts:
@@ -170,7 +170,7 @@ def _inspection(report: Inspection, limit: int | None) -> Parts:
     for method in report.methods:
         yield from _method(method, limit)
     rows = [(file_size(w.bytes), w.datatype, _shapes([w.shape]), w.used_by, w.module) for w in report.weights]
-    yield from _table("Weights by size", ("Size", "Type", "Shape", "Used by", "Module"), rows, limit)
+    yield from table("Weights by size", ("Size", "Type", "Shape", "Used by", "Module"), rows, limit)
 
 
 def _method(method: MethodContents, limit: int | None) -> Parts:
@@ -178,20 +178,20 @@ def _method(method: MethodContents, limit: int | None) -> Parts:
     yield ""
     yield text(f"{method.name}({inputs}) -> {outputs}", "bold")
     outside = ", ".join(f"{count} {name}" for name, count in method.operators_outside.items()) or "nothing"
-    yield text(f"{_counted(len(method.delegates), 'delegate')}. Outside: {outside}")
+    yield text(f"{counted(len(method.delegates), 'delegate')}. Outside: {outside}")
     for number, delegate in enumerate(method.delegates[:limit]):
         kinds = collections.Counter(node.kind for node in delegate.nodes).most_common()
         yield ""
-        yield text(f"Delegate {number} ({delegate.backend}): ", "bold") + text(
-            ", ".join(f"{count} {kind}" for kind, count in kinds), "not bold"
-        )
+        target = f", for the target {delegate.target}" if delegate.target else ""
+        title = text(f"Delegate {number} ({delegate.backend}{target}): ", "bold")
+        yield title + text(", ".join(f"{count} {kind}" for kind, count in kinds), "not bold")
         rows = [
             (position, node.kind, node.datatype, _shapes(node.input_shapes), _shapes(node.output_shapes), node.module)
             for position, node in enumerate(delegate.nodes)
         ]
-        yield from _table("", ("#", "Node", "Type", "Inputs", "Output", "Module"), rows, limit)
+        yield from table("", ("#", "Node", "Type", "Inputs", "Output", "Module"), rows, limit)
     if limit and len(method.delegates) > limit:
-        yield text(f"and {_counted(len(method.delegates) - limit, 'more delegate')} (--all shows them)", "dim")
+        yield text(f"and {counted(len(method.delegates) - limit, 'more delegate')} (--all shows them)", "dim")
 
 
 def _argument(argument: Argument) -> str:
@@ -200,24 +200,24 @@ def _argument(argument: Argument) -> str:
 
 
 def _run(report: Run) -> Parts:
-    yield text(f"Saved {_counted(len(report.outputs), 'output')} to {report.saved_to}", "bold")
+    yield text(f"Saved {counted(len(report.outputs), 'output')} to {report.saved_to}", "bold")
     for output in report.outputs:
         yield text(f"  {output.name}: {output.dtype}{list(output.shape)}")
 
 
-def _table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]], limit: int | None = None) -> Parts:
+def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]], limit: int | None = None) -> Parts:
     if not rows:
         return
     if title:
         yield ""
         yield text(title, "bold")
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for column in columns:
         is_numeric = column in _NUMERIC_COLUMNS
-        table.add_column(column, justify="right" if is_numeric else "left", no_wrap=is_numeric, overflow="fold")
+        grid.add_column(column, justify="right" if is_numeric else "left", no_wrap=is_numeric, overflow="fold")
     for row in rows[:limit]:
-        table.add_row(*map(text, row))
-    yield table
+        grid.add_row(*map(text, row))
+    yield grid
     if limit and len(rows) > limit:
         yield text(f"and {len(rows) - limit} more (--all shows them)", "dim")
 
@@ -230,7 +230,7 @@ def _error(error: float) -> str:
     return f"{error:.2g}" if math.isfinite(error) else "-"
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 

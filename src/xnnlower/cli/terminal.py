@@ -1,7 +1,5 @@
 """The command's two streams. Whatever else writes to them, Python or native code, is dropped."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Finds the model that a command line names: a .pt2 file, `module:function` or `file.py:function`."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.util
@@ -17,6 +15,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from xnnlower.serialization.pte import describe
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.files import FilePath
 
@@ -91,11 +90,9 @@ def _kind_of_plain_file(head: bytes) -> str:
         return "a .pte file, which is lowered already; give the model that it was made from"
     if head.startswith(b"PK"):
         return "an archive that is damaged or cut short"
-    if head.startswith(b"version https://git-lfs"):
-        return "a Git LFS pointer; fetch the real file with `git lfs pull`"
     if head.startswith(b"\x80") or head[8:10] == b'{"':
         return f"a state dict or a pickle, not an exported program; {_HOW_TO_SAVE}"
-    return f"not a .pt2 file; {_HOW_TO_SAVE}"
+    return f"not a .pt2 file: {describe(head)}; {_HOW_TO_SAVE}"
 
 
 def _kind_of_archive(members: list[PurePosixPath]) -> str:

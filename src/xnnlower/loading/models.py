@@ -1,7 +1,5 @@
 """Turns whatever the user calls a model into an exported program with one set of inputs."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -14,16 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from xnnlower.backend.reading.calls import arguments_of, location_of, name_of, target_of, tensors_of
-from xnnlower.loading import model_files
-from xnnlower.loading.programs import (
-    all_nodes,
-    export_like,
-    flat_module,
-    fresh_input,
-    has_loadable_layout,
-    slots_of,
-    with_arrays,
-)
+from xnnlower.loading import model_files, programs
 from xnnlower.loading.sizes import input_nodes, unbounded_inputs
 from xnnlower.support.arrays import Inputs, fit, read_arrays
 from xnnlower.support.errors import ToolError, failing_as
@@ -59,14 +48,14 @@ def load_model(source: ModelSource, inputs: Inputs, notes: list[str], progress: 
     examples = pytree.tree_leaves(program.example_inputs or ())
     _reject_merged_inputs(program, examples)
     if inputs is not None:
-        arguments = with_arrays(program, fit(read_arrays(inputs), slots_of(program), notes))
+        arguments = programs.with_arrays(program, fit(read_arrays(inputs), programs.slots_of(program), notes))
     elif len(examples) == len(input_nodes(program)):
         arguments = [to_numpy(example) for example in examples]
     else:
         raise ToolError("the program was saved without its example inputs; give some with --inputs")
-    if not all(has_loadable_layout(tensor) for node in input_nodes(program) for tensor in tensors_of(node)):
+    if not all(programs.has_loadable_layout(tensor) for node in input_nodes(program) for tensor in tensors_of(node)):
         with failing_as("the example inputs are not contiguous, and exporting with contiguous ones failed"):
-            program = export_like(program, flat_module(program), arguments)
+            program = programs.export_like(program, programs.flat_module(program), arguments)
     return Model(program, arguments)
 
 
@@ -119,7 +108,7 @@ def _export(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
     if isinstance(module, torch.jit.ScriptModule):
         raise ToolError("the model is a TorchScript module, which torch.export can't take; give the original module")
     _reject_training_modules(module, "the model")
-    args, kwargs = pytree.tree_map_only((torch.Tensor, np.ndarray), fresh_input, (args, kwargs))
+    args, kwargs = pytree.tree_map_only((torch.Tensor, np.ndarray), programs.fresh_input, (args, kwargs))
     with failing_as("torch.export failed"):
         return torch.export.export(module, args, kwargs)
 
@@ -134,7 +123,7 @@ def _reject_training_modules(module: torch.nn.Module, label: str) -> None:
 
 
 def _reject_training_operators(program: ExportedProgram) -> None:
-    for node in filter(_trains, all_nodes(program.graph_module)):
+    for node in filter(_trains, programs.all_nodes(program.graph_module)):
         path, line, _ = location_of(node)
         where = f"{name_of(node)} at {path}:{line}" if path else name_of(node)
         raise ToolError(f"the model was exported in training mode ({where}); call .eval() on it and export it again")

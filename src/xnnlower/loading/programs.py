@@ -1,7 +1,5 @@
 """Runs and exports again an exported program, through a flat copy that leaves the original alone."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator, Sequence
 from typing import Any

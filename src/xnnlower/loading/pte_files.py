@@ -45,7 +45,7 @@ class Signature:
 
     def arguments(self, inputs: Inputs, notes: list[str]) -> list[Any]:
         """The user's arrays, with the numbers and strings that were fixed at export in their places."""
-        values = [self.method.values[index] for index in self.method.inputs]
+        values = self.method.input_values
         slots = [
             _slot(name, value) for name, value in zip(self.names, values, strict=True) if isinstance(value, Tensor)
         ]

@@ -1,7 +1,5 @@
 """The sizes that a program's inputs may take, and inputs at several of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """ExecuTorch's own runtime, set up as it is on a phone."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Reads inputs as numpy users save them, and fits them to what a model takes."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import re
@@ -11,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from xnnlower.runtime.dtypes import is_float
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath
 
@@ -39,10 +38,6 @@ class Slot:
     def shape_text(self) -> str:
         axes = (str(sizes.start) if len(sizes) == 1 else f"{sizes.start}..{sizes[-1]}" for sizes in self.sizes)
         return f"[{', '.join(axes)}]"
-
-
-def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
 def read_arrays(inputs: Inputs) -> Arrays:

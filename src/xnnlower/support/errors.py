@@ -1,7 +1,5 @@
 """Failures that the user can act on, each told in one line."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Writes results so that a failure never damages an existing file."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """What all the tools' results have in common."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math
@@ -21,8 +19,11 @@ class Report:
     notes: list[str]  # What was assumed or converted on the way.
 
     def to_json(self) -> str:
-        """Every field. JSON has no infinity, so an unbounded error is null."""
-        return json.dumps(dataclasses.asdict(self, dict_factory=_without_infinities), indent=2)
+        """Every field but the contents of arrays. JSON has no infinity, so an unbounded error is null."""
+        fields = dataclasses.asdict(self, dict_factory=_without_infinities)
+        return json.dumps(
+            {field.name: fields[field.name] for field in dataclasses.fields(self) if field.repr}, indent=2
+        )
 
 
 def _without_infinities(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Tensors to arrays and back. numpy has no bfloat16 of its own, so that crosses as its bits."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,22 +1,19 @@
 """`xnnlower bench`: our file beside the stock partitioner's and eager PyTorch."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
 
-from xnnlower.checking.building import prepare, to_bytes, to_edge
+from xnnlower.checking.building import partitioners, prepare, to_bytes, to_edge
 from xnnlower.checking.comparing import compare
 from xnnlower.loading.models import ModelSource
 from xnnlower.loading.programs import as_tensors, flat_module, run_eagerly
-from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.runtime.timing import medians_in_turns, seconds_taken
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.process import StockProcess
@@ -46,6 +43,7 @@ def bench(
     model: ModelSource,
     inputs: Inputs = None,
     *,
+    target: str = "any",
     quantize: str | None = None,
     calibration: Any = None,
     tune: bool = False,
@@ -54,9 +52,10 @@ def bench(
     progress: Progress = no_progress,
 ) -> Benchmark:
     """Time the three in turns. Both files run on ExecuTorch's runtime, and one that fails is reported as failed."""
-    partitioners = {"xnnlower": XnnpackPartitioner(tune=tune, threads=threads), "stock": StockPartitioner()}
+    ours = partitioners(target=target, tune=tune, threads=threads)()
+    rivals = {"xnnlower": ours, "stock": StockPartitioner()}
     with contextlib.ExitStack() as stack:
-        processes = {name: stack.enter_context(StockProcess(threads)) for name in partitioners}
+        processes = {name: stack.enter_context(StockProcess(threads)) for name in rivals}
         prepared = prepare(model, inputs, quantize, calibration, progress)
         original, arguments = prepared.model.program, prepared.model.arguments
         with failing_as("the model fails on its inputs in eager PyTorch"):
@@ -64,7 +63,7 @@ def bench(
 
         contestants = []
         timers: dict[str, Callable[[], float]] = {}
-        for name, partitioner in partitioners.items():
+        for name, partitioner in rivals.items():
             progress(f"Lowering with the {name} partitioner")
             try:
                 pte = to_bytes(to_edge(prepared.program, partitioner))
@@ -82,19 +81,11 @@ def bench(
         eager = functools.partial(flat_module(original), *as_tensors(original, arguments))
         timers["eager"] = functools.partial(seconds_taken, eager)
         progress(f"Timing {runs} runs of each")
-        with torch.no_grad(), _torch_threads(threads):
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        with torch.no_grad():
             times = medians_in_turns(timers, rounds=runs)
     if quantize:
         prepared.notes.append("Eager is timed before quantization. Errors are against the quantized model in eager.")
     timed = [dataclasses.replace(entry, milliseconds=times.get(entry.name)) for entry in contestants]
     return Benchmark(threads, timed, notes=prepared.notes)
-
-
-@contextlib.contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -1,16 +1,15 @@
 """`xnnlower inspect`: what a .pte holds, whichever partitioner wrote it."""
 
-from __future__ import annotations
-
+import contextlib
 import dataclasses
+import json
 import os
 from collections import Counter
-from collections.abc import Iterator
 
 from xnnlower.loading.pte_files import INPUT_NAMES_METHOD, Signature, reading_files
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.errors import FormatError
-from xnnlower.serialization.graph import Graph, Named, Node, Shape
+from xnnlower.serialization.graph import Graph, Node, Shape
 from xnnlower.serialization.program import XNNPACK_BACKEND, Delegate, Dynamism, ProgramValue, Tensor
 from xnnlower.serialization.pte import read_pte
 from xnnlower.support.files import FilePath
@@ -39,6 +38,7 @@ class DelegateNode:
 class DelegateContents:
     backend: str
     nodes: list[DelegateNode]  # Empty for other backends than XNNPACK.
+    target: str | None = None  # The kind of CPU that it was made for, if the file says.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,9 +106,19 @@ def _delegate_contents(delegate: Delegate, weights: dict[object, Weight]) -> Del
     graph = read_blob(delegate.blob)
     if not all(value_id in graph.values for node in graph.nodes for value_id in (*node.inputs, *node.outputs)):
         raise FormatError("the file is damaged: a delegate's node refers to a value that it does not define")
-    for identity, weight in _weights(graph):
-        weights.setdefault(identity, weight)
-    return DelegateContents(delegate.backend, [_described(node, graph) for node in graph.nodes])
+    for node in graph.nodes:
+        module = graph.source_of(node).module
+        for value in (graph.values[value_id] for value_id in node.inputs):
+            if value.constant is not None:
+                weight = Weight(value.constant.size, value.datatype.name.lower(), value.dims, node.op.name, module)
+                weights.setdefault(value.constant, weight)
+    return DelegateContents(delegate.backend, [_described(node, graph) for node in graph.nodes], _target(delegate))
+
+
+def _target(delegate: Delegate) -> str | None:
+    with contextlib.suppress(ValueError, LookupError, TypeError):  # The file runs without a readable context.
+        return str(json.loads(delegate.context)["target"]["cpu"])
+    return None
 
 
 def _described(node: Node, graph: Graph) -> DelegateNode:
@@ -121,15 +131,3 @@ def _described(node: Node, graph: Graph) -> DelegateNode:
         module=source.module,
         line=source.line,
     )
-
-
-def _weights(graph: Graph) -> Iterator[tuple[object, Weight]]:
-    for node in graph.nodes:
-        module = graph.source_of(node).module
-        for value in (graph.values[value_id] for value_id in node.inputs):
-            if value.constant is not None:
-                identity = value.constant.key if isinstance(value.constant, Named) else value.constant
-                yield (
-                    identity,
-                    Weight(value.constant.size, value.datatype.name.lower(), value.dims, node.op.name, module),
-                )

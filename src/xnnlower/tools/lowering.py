@@ -1,23 +1,19 @@
 """`xnnlower lower`: from a model to a checked .pte file."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
-import functools
 import os
 from typing import Any
 
-from xnnlower.checking.building import prepare
+from xnnlower.checking.building import partitioners, prepare
+from xnnlower.checking.coverage import Explanation, lower_and_explain
+from xnnlower.checking.verdict import Verification, verify_prepared
 from xnnlower.loading.models import ModelSource
-from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.errors import CheckFailed
 from xnnlower.support.files import FilePath, check_writable, replacing
 from xnnlower.support.report import Progress, Report, no_progress
-from xnnlower.tools.explaining import Explanation, lower_and_explain
-from xnnlower.tools.verifying import Verification, verify_prepared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +30,7 @@ def lower(
     output: FilePath,
     inputs: Inputs = None,
     *,
+    target: str = "any",
     quantize: str | None = None,
     calibration: Any = None,
     tune: bool = False,
@@ -44,7 +41,7 @@ def lower(
 ) -> Lowering:
     """Lower the model, check the result against eager, and only then replace `output`."""
     check_writable(output, [model, inputs, calibration])
-    new_partitioner = functools.partial(XnnpackPartitioner, tune=tune, threads=threads)
+    new_partitioner = partitioners(target=target, tune=tune, threads=threads)
     verification = None
     with StockProcess() if check else contextlib.nullcontext() as process:
         prepared = prepare(model, inputs, quantize, calibration, progress)

@@ -1,7 +1,5 @@
 """`xnnlower profile`: time per operator and per module of the user's model."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import json
@@ -9,15 +7,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from xnnlower import runtime
 from xnnlower.loading.pte_files import Signature, reading_files
 from xnnlower.runtime import OperatorProfile
 from xnnlower.runtime.memory import Data
 from xnnlower.runtime.model import read_method
 from xnnlower.runtime.profiler import profile_model
-from xnnlower.runtime.tensors import is_constant, plausible_input
+from xnnlower.runtime.tensors import is_constant, plausible_inputs
 from xnnlower.runtime.timing import medians_in_turns
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.program import XNNPACK_BACKEND, Method, Tensor
@@ -85,7 +81,9 @@ def profile(
     notes: list[str] = []
     with reading_files():
         signature = Signature.of(read_pte(pte), method)
-        arguments = _random_arguments(signature.method) if inputs is None else signature.arguments(inputs, notes)
+        arguments = (
+            plausible_inputs(signature.method.input_values) if inputs is None else signature.arguments(inputs, notes)
+        )
         progress(f"Timing {runs} runs")
         try:
             operators = runtime.profile(pte, arguments, threads, runs, method, data or ())
@@ -110,11 +108,6 @@ def profile(
         with replacing(path) as file:
             file.write(render(report).encode(errors="replace"))
     return report
-
-
-def _random_arguments(method: Method) -> list[Any]:
-    random = np.random.default_rng(0)
-    return [plausible_input(method.values[index], random) for index in method.inputs]
 
 
 def _profile_delegates_alone(

@@ -1,9 +1,6 @@
 """`xnnlower run`: runs a .pte on arrays."""
 
-from __future__ import annotations
-
 import dataclasses
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -33,12 +30,6 @@ class Run(Report):
     saved_to: str | None
     outputs: list[Output]
     arrays: dict[str, np.ndarray] = dataclasses.field(repr=False)
-
-    def to_json(self) -> str:
-        """All but the arrays' contents."""
-        return json.dumps(
-            {name: value for name, value in dataclasses.asdict(self).items() if name != "arrays"}, indent=2
-        )
 
 
 def run(

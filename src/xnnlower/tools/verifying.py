@@ -1,46 +1,19 @@
-"""`xnnlower verify`: compares a .pte with eager PyTorch, on ExecuTorch's runtime set up as on a phone."""
+"""`xnnlower verify`."""
 
-from __future__ import annotations
-
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-from xnnlower.checking.building import Prepared, prepare, to_bytes, to_edge
-from xnnlower.checking.comparing import Check, check, compare, default_tolerance
-from xnnlower.checking.divergence import Divergence, first_divergence
+from xnnlower.checking.building import Prepared, partitioners, prepare, to_bytes, to_edge
+from xnnlower.checking.verdict import QUANTIZED_AGAINST_FLOAT, Verification, verify_prepared
 from xnnlower.loading.models import ModelSource
-from xnnlower.loading.programs import is_quantized, run_eagerly
+from xnnlower.loading.programs import is_quantized
 from xnnlower.loading.pte_files import Signature, reading_files
-from xnnlower.loading.sizes import at_other_sizes, shapes_of
-from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.arrays import Inputs
-from xnnlower.support.errors import ToolError, failing_as, one_line
+from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath
-from xnnlower.support.report import Progress, Report, no_progress
+from xnnlower.support.report import Progress, no_progress
 from xnnlower.tools.inspecting import inspect
-
-_QUANTIZED_AGAINST_FLOAT = 0.25
-# Noise beyond half the size of the outputs could hide nearly any fault.
-_MAX_NOISE = 0.5
-
-
-@dataclasses.dataclass(frozen=True)
-class _EagerRun:
-    arguments: list[Any]
-    expected: list[Any]
-    unquantized: list[Any] | None  # The float model's results, if `quantize` was given.
-
-
-@dataclasses.dataclass(frozen=True)
-class Verification(Report):
-    passed: bool
-    tolerance: float
-    checks: list[Check]
-    divergence: Divergence | None
-    quantization_error: float | None  # What `quantize` itself changed, in eager, on the first inputs.
 
 
 def verify(
@@ -48,27 +21,29 @@ def verify(
     pte: FilePath | None = None,
     inputs: Inputs = None,
     *,
+    target: str = "any",
     quantize: str | None = None,
     calibration: Any = None,
     tolerance: float | None = None,
     progress: Progress = no_progress,
 ) -> Verification:
     """Check `pte` against the model, or else a fresh lowering. A mismatch or a crash is a result, not an error."""
+    new_partitioner = partitioners(target=target)
     has_quantized_weights = pte is not None and any(weight.datatype.startswith("q") for weight in inspect(pte).weights)
     with StockProcess() as process:
         prepared = prepare(model, inputs, quantize, calibration, progress)
         if pte is None:
             progress("Lowering")
-            lowered = to_bytes(to_edge(prepared.program, XnnpackPartitioner()))
-            return verify_prepared(prepared, lowered, tolerance, XnnpackPartitioner, process, progress)
+            lowered = to_bytes(to_edge(prepared.program, new_partitioner()))
+            return verify_prepared(prepared, lowered, tolerance, new_partitioner, process, progress)
         _check_same_inputs(prepared, pte)
         if has_quantized_weights and not is_quantized(prepared.program) and tolerance is None:
-            tolerance = _QUANTIZED_AGAINST_FLOAT
+            tolerance = QUANTIZED_AGAINST_FLOAT
             prepared.notes.append(
                 "The file is quantized and the model is not, so the error includes that of quantization. "
                 "For a closer check, repeat the --quantize and --calibration that made the file."
             )
-        return verify_prepared(prepared, pte, tolerance, XnnpackPartitioner, process, progress)
+        return verify_prepared(prepared, pte, tolerance, new_partitioner, process, progress)
 
 
 def _check_same_inputs(prepared: Prepared, pte: FilePath) -> None:
@@ -82,85 +57,3 @@ def _check_same_inputs(prepared: Prepared, pte: FilePath) -> None:
         raise ToolError(f"{pte} does not take the model's inputs: in the file, {error}") from error
     if conversions or len(signature.names) != len(prepared.model.arguments):
         raise ToolError(f"{pte} does not take the model's inputs: their types differ")
-
-
-def verify_prepared(
-    prepared: Prepared,
-    pte: FilePath | bytes,
-    tolerance: float | None,
-    new_partitioner: Callable[[], XnnpackPartitioner],
-    process: StockProcess,
-    progress: Progress,
-) -> Verification:
-    """`pte` is bytes if it was just lowered with `new_partitioner`, and a path if its origin is unknown."""
-    progress("Checking against eager")
-    program, notes = prepared.program, prepared.notes
-    runs = _eager_runs(prepared)
-    quantization_error = None
-    if runs[0].unquantized is not None:
-        quantization_error, _ = compare(runs[0].expected, runs[0].unquantized, 0.0)
-    # What int4 changes lies in its weights, which are the same in every run, and so is no noise.
-    is_int8 = prepared.scheme in ("static", "dynamic")
-    # Two right int8 runs round activations differently, and so are about as far apart as each is from float.
-    rounding = 2 * quantization_error if quantization_error and is_int8 else 0.0
-    allowed = max(default_tolerance(program), min(rounding, _QUANTIZED_AGAINST_FLOAT))
-    max_noise = _MAX_NOISE
-    if tolerance is not None:
-        allowed, max_noise = tolerance, 0.0
-
-    def judge(file: FilePath | bytes, run: _EagerRun) -> Check:
-        outcome = check(process, file, run.arguments, run.expected, allowed, run.unquantized if is_int8 else None)
-        is_excused = outcome.noise is not None and outcome.noise < max_noise
-        return dataclasses.replace(outcome, problem="") if is_excused else outcome
-
-    def passes_afresh(run: _EagerRun) -> bool:
-        progress("Lowering the model afresh")
-        return not judge(to_bytes(to_edge(program, new_partitioner())), run).problem
-
-    checks = [judge(pte, run) for run in runs]
-    passed = not any(outcome.problem for outcome in checks)
-    faulty = [run for run, outcome in zip(runs, checks, strict=True) if outcome.problem and outcome.noise is None]
-    divergence = None
-    if faulty:
-        try:
-            if not isinstance(pte, bytes) and passes_afresh(faulty[0]):
-                notes.append(
-                    "A fresh lowering of the model passes, so no node is at fault: the file was made from "
-                    "other weights, with other options or by another partitioner."
-                )
-            else:
-                divergence = first_divergence(program, faulty[0].arguments, allowed, new_partitioner, process, progress)
-        except ToolError as error:
-            notes.append(f"The search for the first node that diverges stopped: {error}")
-        if divergence and rounding > allowed:
-            notes.append("Rounding alone can exceed the tolerance in this model, so the fault may lie at a later node.")
-    elif not passed:
-        notes.append(
-            "Quantization alone changes this model's outputs so much that rounding explains the difference. "
-            "Try more calibration data or another scheme, or allow the error with --tolerance."
-        )
-    elif any(outcome.noise is not None for outcome in checks):
-        notes.append(
-            "Quantization alone changes this model's outputs so much that a small fault would go unseen. "
-            "Measure its accuracy before you ship it."
-        )
-    return Verification(passed, allowed, checks, divergence, quantization_error, notes=notes)
-
-
-def _eager_runs(prepared: Prepared) -> list[_EagerRun]:
-    """The model's own inputs first, then other sizes if it is dynamic."""
-    model = prepared.model
-
-    def run(arguments: list[Any]) -> _EagerRun:
-        unquantized = run_eagerly(model.program, arguments) if prepared.scheme else None
-        return _EagerRun(arguments, run_eagerly(prepared.program, arguments), unquantized)
-
-    with failing_as("the model fails on its inputs in eager PyTorch"):
-        runs = [run(model.arguments)]
-    for arguments in at_other_sizes(model.program, model.arguments):
-        try:
-            runs.append(run(arguments))
-        except Exception as error:
-            shapes = ", ".join(str(list(shape)) for shape in shapes_of(arguments))
-            prepared.notes.append(f"Skipped the sizes {shapes}, at which eager fails too ({one_line(error)}).")
-    return runs

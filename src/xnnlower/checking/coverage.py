@@ -1,0 +1,134 @@
+"""What is delegated, what is not, and whether the file will load."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from executorch.exir import EdgeProgramManager
+from executorch.exir.dialects.edge.op.api import to_variant
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
+from torchgen.model import SchemaKind
+
+from xnnlower.backend.reading.calls import target_of, tensors_of, value_of
+from xnnlower.backend.reading.constants import Constants
+from xnnlower.checking.building import Prepared, to_bytes, to_edge
+from xnnlower.loading.programs import all_nodes
+from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.partitioner.report import Refusal
+from xnnlower.serialization.pte import read_pte
+from xnnlower.stock import runtime as stock_runtime
+from xnnlower.support.errors import ToolError
+from xnnlower.support.report import Report
+
+
+@dataclasses.dataclass(frozen=True)
+class RefusalGroup:
+    """The nodes of one operator that stay outside for one reason."""
+
+    op: str
+    reason: str
+    advice: str
+    has_kernel: bool  # If not, loading the file fails with error 0x14.
+    nodes: list[Refusal]
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation(Report):
+    delegates: int
+    operators: int
+    delegated_operators: int
+    flops: int  # Of products and convolutions, as torch counts them, at the example's sizes.
+    delegated_flops: int
+    refusals: list[RefusalGroup]  # Those with no kernel first, then the largest groups.
+    missing_kernels: list[str]
+
+    @property
+    def fully_delegated(self) -> bool:
+        return not self.refusals and not self.missing_kernels
+
+
+def lower_and_explain(prepared: Prepared, partitioner: XnnpackPartitioner) -> tuple[bytes | None, Explanation]:
+    """There are no bytes if an operator lacks even the schema that a kernel would have."""
+    edge = to_edge(prepared.program, partitioner)
+    delegates = _delegates(edge)
+    inside = [_operators(all_nodes(delegate.original_module.graph_module)) for delegate in delegates]
+    delegated_flops = 0
+    for delegate, nodes in zip(delegates, inside, strict=True):
+        folded = Constants(delegate.original_module)
+        delegated_flops += sum(_flops(node) for node in nodes if node not in folded)
+    outside = _operators(all_nodes(edge.exported_program().graph_module))
+    pte, missing = _bytes_and_missing_kernels(edge, outside)
+    return pte, Explanation(
+        delegates=len(delegates),
+        operators=sum(map(len, inside)) + len(outside),
+        delegated_operators=sum(map(len, inside)),
+        flops=delegated_flops + sum(map(_flops, outside)),
+        delegated_flops=delegated_flops,
+        refusals=_grouped(partitioner.report, missing),
+        missing_kernels=missing,
+        notes=prepared.notes,
+    )
+
+
+def _delegates(edge: EdgeProgramManager) -> list[LoweredBackendModule]:
+    modules = edge.exported_program().graph_module.modules()
+    return [module for module in modules if isinstance(module, LoweredBackendModule)]
+
+
+def _operators(nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    return [node for node in nodes if target_of(node) is not None and tensors_of(node)]
+
+
+def _flops(node: fx.Node) -> int:
+    target = target_of(node)
+    if not (target and (target.overloadpacket in flop_registry or target._can_decompose())):
+        return 0
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: _without_data(value_of(source)))
+    with FlopCounterMode(display=False) as counter:
+        target(*args, **kwargs)
+    return counter.get_total_flops()
+
+
+def _without_data(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty([_without_data(size) for size in value.shape], dtype=value.dtype, device="meta")
+    return optimization_hint(value, fallback=1) if isinstance(value, torch.SymInt) else value
+
+
+def _bytes_and_missing_kernels(edge: EdgeProgramManager, outside: list[fx.Node]) -> tuple[bytes | None, list[str]]:
+    without_schema = sorted(
+        {target._schema.name for target in map(target_of, outside) if target and _lacks_out_variant(target)}
+    )
+    try:
+        pte = to_bytes(edge)
+    except ToolError:
+        # Only now do they count, since ExecuTorch replaces some such operators as it writes.
+        if not without_schema:
+            raise
+        return None, without_schema
+    return pte, sorted(set(read_pte(pte).methods["forward"].operators) - stock_runtime.kernel_names())
+
+
+def _lacks_out_variant(target: torch._ops.OpOverload) -> bool:
+    with contextlib.suppress(RuntimeError):
+        return not to_variant(target, SchemaKind.out)
+    return True
+
+
+def _grouped(refusals: list[Refusal], missing_kernels: list[str]) -> list[RefusalGroup]:
+    # A kernel is called aten::name.out, and the operator that it serves aten.name.overload.
+    without_kernel = {kernel.partition(".")[0].replace("::", ".") for kernel in missing_kernels}
+    members = collections.defaultdict(list)
+    for refusal in refusals:
+        members[refusal.op, refusal.reason, refusal.advice].append(refusal)
+    groups = [
+        RefusalGroup(op, reason, advice, op.rpartition(".")[0] not in without_kernel, nodes)
+        for (op, reason, advice), nodes in members.items()
+    ]
+    return sorted(groups, key=lambda group: (group.has_kernel, -len(group.nodes)))
