@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
@@ -40,8 +39,13 @@ class Context:
         return Context(Target(**fields["target"]), Options(**fields["options"]))
 
 
-class Placement(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Placement:
     """What the backend needs to know, and the file should not hold."""
 
     position: int  # In the partitioner's trial. ExecuTorch reorders nodes as it cuts partitions out.
     tuning_cache: Path
+    progress: Callable[[str], None]
+
+    def __deepcopy__(self, memo: object) -> Placement:
+        return self  # ExecuTorch copies graphs, and the caller's function may not bear that.

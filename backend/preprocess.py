@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +15,15 @@ from torch.export import ExportedProgram
 from xnnlower.backend import operators  # noqa: F401  (registers the configs)
 from xnnlower.backend.context import PLACEMENT, Context
 from xnnlower.backend.frontend.emitter import Emitter
+from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.weights import SMALL
 from xnnlower.backend.output.encoding import Encoded, encode
-from xnnlower.backend.passes.stages import run_passes
+from xnnlower.backend.passes.stages import Job, lowered
 from xnnlower.backend.reading.constants import Constants
+from xnnlower.backend.tuning.measuring import measurer
 from xnnlower.serialization.blob import write_blob
 from xnnlower.serialization.graph import Inline
-from xnnlower.serialization.verify import verify, verify_constant_lifetimes
+from xnnlower.serialization.verify import verify_for_writing
 
 _ALIGNMENT = 16
 # Folding into shared weights may make the file this much larger.
@@ -50,8 +51,6 @@ class XnnlowerBackend(BackendDetails):
 
 
 def _written(encoded: Encoded) -> PreprocessResult:
-    verify(encoded.graph)
-    verify_constant_lifetimes(encoded.graph)
     store = NamedDataStore()
     for key, (data, external_tag) in encoded.named_data.items():
         store.add_named_data(key, data, _ALIGNMENT, external_tag)
@@ -60,14 +59,15 @@ def _written(encoded: Encoded) -> PreprocessResult:
 
 def _compile_together(programs: list[ExportedProgram], contexts: list[Context]) -> list[Encoded]:
     """Delegates that share a weight mostly fold the same things into it. Where they don't, it is left as it is."""
-    uses = collections.Counter(address for program in programs for address in _weight_addresses(program))
+    addresses = list(map(_weight_addresses, programs))
+    uses = collections.Counter(address for weights in addresses for address in weights)
     shared = [address for address, count in uses.items() if count > 1]
     folded = list(map(compile_program, programs, contexts))
     if not shared:
         return folded
     untouched = [
-        encoded if _weight_addresses(program).isdisjoint(shared) else compile_program(program, context, shared)
-        for program, context, encoded in zip(programs, contexts, folded, strict=True)
+        compile_program(program, context, shared) if weights.intersection(shared) else encoded
+        for program, context, weights, encoded in zip(programs, contexts, addresses, folded, strict=True)
     ]
     return untouched if _footprint(folded) > _WORTH_FOLDING * _footprint(untouched) else folded
 
@@ -85,21 +85,22 @@ def _footprint(delegates: list[Encoded]) -> int:
 
 
 def compile_program(program: ExportedProgram, context: Context, shared: Collection[int] = ()) -> Encoded:
+    """The whole way for one delegate: read the FX graph, run the visitors, rewrite their graph, and encode it."""
     graph, constants = program.graph, Constants(program)
     inputs = [node for node in graph.find_nodes(op="placeholder") if node not in constants]
     emitter = Emitter(constants, inputs)
     calls = [node for node in graph.nodes if node.op == "call_function"]
     for node in sorted(calls, key=lambda node: node.meta[PLACEMENT].position):
         emitter.emit(node)
-    options = context.options
-    tuner = None
-    if options.tuned_threads:
-        from xnnlower.backend.tuning.tuner import tune  # Only tuning needs our runtime.
-
-        tuner = functools.partial(tune, threads=options.tuned_threads, path=calls[0].meta[PLACEMENT].tuning_cache)
     outputs = [emitter.output(node) for node in graph.output_node().args[0]]
-    outputs = run_passes(outputs, emitter.inputs, options.optimize, tuner, shared)
-    return encode(outputs, len(inputs), options.source_map, may_inline=not shared)
+    tuner = measurer(context, calls[0].meta[PLACEMENT]) if context.options.tuned_threads else None
+
+    def write(outputs: Sequence[Node]) -> Encoded:
+        encoded = encode(outputs, len(inputs), context.options.source_map, may_inline=not shared)
+        verify_for_writing(encoded.graph)
+        return encoded
+
+    return lowered(outputs, Job(context, emitter.inputs, shared, tuner), write)
 
 
 class _BackendId(str):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class XnnpackPartitioner(Partitioner):
         tuning_cache: str | Path | None = None,
         optimize: bool = True,
         source_map: bool = True,
+        progress: Callable[[str], None] | None = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
@@ -59,7 +60,7 @@ class XnnpackPartitioner(Partitioner):
         selection = Selection.of(configs, config_precisions)
         context = Context(Target.of(target), options)
         self._policy = Policy(context, selection, per_op_mode, force_non_static_weights_for_f32_linear)
-        self._verbose = verbose
+        self._verbose, self._progress = verbose, progress or _silently
         self._previous: weakref.ref[fx.GraphModule] | None = None
         self.report: list[Refusal] = []
 
@@ -76,7 +77,7 @@ class XnnpackPartitioner(Partitioner):
             tag = f"xnnlower{number}"
             tags[tag] = DelegationSpec(BACKEND_ID, self._policy.context.compile_specs())
             for position, node in enumerate(delegate):
-                node.meta[_TAG], node.meta[PLACEMENT] = tag, Placement(position, self._cache)
+                node.meta[_TAG], node.meta[PLACEMENT] = tag, Placement(position, self._cache, self._progress)
         refusals = [Refusal.of(node, error) for node, error in decided.refusals.items()]
         self._record(exported_program.graph_module, refusals)
         if not tags:
@@ -85,7 +86,9 @@ class XnnpackPartitioner(Partitioner):
         return PartitionResult(exported_program, tags)
 
     def _record(self, module: fx.GraphModule, refusals: list[Refusal]) -> None:
-        # ExecuTorch clears every tag once all methods are lowered. While our empty one lasts, this is one more method.
+        # `report` grows over the methods of one program, and starts afresh for the next. ExecuTorch does not say which
+        # of the two a call is, but it removes all tags when a program is done. So each graph gets an empty tag, and
+        # while the previous graph still has it, this is another method of the same program.
         previous = self._previous() if self._previous else None
         same_program = previous is not None and _TAG in previous.graph.output_node().meta
         self.report = (self.report if same_program else []) + refusals
@@ -117,6 +120,10 @@ class XnnpackQuantizedPartitioner(XnnpackPartitioner):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**_pinned(options, ConfigPrecisionType.STATIC_QUANT))
+
+
+def _silently(step: str) -> None:
+    """A library call prints nothing."""
 
 
 def _pinned(options: dict[str, Any], precision: ConfigPrecisionType) -> dict[str, Any]:

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 
 from torch import fx
 
-from xnnlower.backend.errors import Unsupported
+from xnnlower.backend.errors import Unsupported, warn_of_fault
 from xnnlower.backend.frontend.emitter import Emitter
 from xnnlower.backend.reading.calls import is_item, item_of, name_of
 from xnnlower.backend.reading.constants import Constants
-
-
-class InternalErrorWarning(UserWarning):
-    """xnnlower failed on a node and left it outside. Turn this warning into an error to get the traceback."""
 
 
 def attempt(node: fx.Node, action: Callable[[fx.Node], object]) -> Unsupported | None:
@@ -24,10 +19,8 @@ def attempt(node: fx.Node, action: Callable[[fx.Node], object]) -> Unsupported |
     except Unsupported as error:
         return error
     except Exception as error:
-        reason = f"xnnlower failed on it ({type(error).__name__}: {error})"
-        message = f"{name_of(node)} stays outside the delegate: {reason}. Please report this as a bug."
-        warnings.warn(message, InternalErrorWarning, stacklevel=2)
-        return Unsupported(reason, "Please report this as a bug.")
+        warn_of_fault(f"{name_of(node)} stays outside the delegate", error)
+        return Unsupported(f"xnnlower failed on it ({type(error).__name__}: {error})", "Please report this as a bug.")
     return None
 
 

@@ -1,4 +1,7 @@
-"""The shape of every value, computed as XNNPACK computes it."""
+"""The shape of every value, computed as XNNPACK computes it.
+
+The backend uses the same rules on dynamic sizes, which are no ints, but have their arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ def infer_shapes(graph: Graph, input_shapes: Mapping[int, Sequence[int]] | None 
     for index, node in enumerate(graph.nodes):
         operands = [shapes[value_id] for value_id in node.inputs]
         try:
-            shape = _output_shape(node, operands)
+            shape = output_shape(node, operands)
             require(fits_element_limit(shape), f"its output {list(shape)} has more than {MAX_ELEMENTS} elements")
             if node.op in CONVOLUTIONS and graph.values[node.inputs[0]].datatype is Datatype.QDINT8:
                 require(shape[0] > 0, "an empty batch crashes XNNPACK's dynamically quantized convolutions")
@@ -59,7 +62,7 @@ def fits_element_limit(shape: Shape) -> bool:
     return math.prod(size for size in shape if size) <= MAX_ELEMENTS
 
 
-def _output_shape(node: Node, operands: Sequence[Shape]) -> Shape:
+def output_shape(node: Node, operands: Sequence[Shape]) -> Shape:
     shape = operands[0]
     match node.params:
         case Convolution() as convolution:
@@ -99,7 +102,7 @@ def _output_shape(node: Node, operands: Sequence[Shape]) -> Shape:
         require(len(shape) >= 3, "it needs rank 3 or more")
         return (*shape[:-3], *((1, 1) if node.flags & KEEP_DIMS else ()), shape[-1])
     if node.op is Op.Softmax:
-        require(len(shape) > 0 and shape[-1] > 0, "it needs a last axis that is not empty")
+        require(len(shape) > 0 and shape[-1] != 0, "it needs a last axis that is not empty")
     return shape
 
 
@@ -119,13 +122,13 @@ def _image(shape: Shape) -> Shape:
 
 def _slide(node: Node, window: Window, height: int, width: int) -> tuple[int, int]:
     if node.flags & SAME_PADDING:
-        return -(-height // window.stride_height), -(-width // window.stride_width)
+        return (height - 1) // window.stride_height + 1, (width - 1) // window.stride_width + 1
     height += window.padding_top + window.padding_bottom
     width += window.padding_left + window.padding_right
     # A window larger than the padded image still gives one output.
     return (
-        max(height - window.extent_height, 0) // window.stride_height + 1,
-        max(width - window.extent_width, 0) // window.stride_width + 1,
+        _clamped(height - window.extent_height) // window.stride_height + 1,
+        _clamped(width - window.extent_width) // window.stride_width + 1,
     )
 
 
@@ -149,7 +152,7 @@ def _convolution(node: Node, window: Convolution, operands: Sequence[Shape]) -> 
     width = (width - 1) * window.stride_width + window.extent_width + window.adjustment_width
     height -= window.padding_top + window.padding_bottom
     width -= window.padding_left + window.padding_right
-    require(height > 0 and width > 0, "the padding leaves no output")
+    require(0 not in map(_clamped, (height, width)), "the padding leaves no output")
     return (batch, height, width, output_channels)
 
 
@@ -171,7 +174,7 @@ def _batch_matrix_multiply(node: Node, left: Shape, right: Shape) -> Shape:
     require(min(len(left), len(right)) >= 2, "it needs rank 2 or more")
     depth, columns = right[:-3:-1] if node.flags & TRANSPOSE_WEIGHTS else right[-2:]
     require(left[-1] == depth, "the inner sizes differ")
-    require(depth > 0 and columns > 0, "the second matrix can't be empty")
+    require(0 not in (depth, columns), "the second matrix can't be empty")
     return (*_broadcast(left[:-2], right[:-2]), left[-2], columns)
 
 
@@ -184,7 +187,13 @@ def _reshape(shape: Shape, new_shape: Shape) -> Shape:
 
 
 def _slice_length(length: int, offset: int, size: int) -> int:
-    return length if offset == size == 0 else min(size, max(length - offset, 0))
+    rest = _clamped(length - offset)
+    return length if offset == size == 0 else (size + rest - abs(size - rest)) // 2  # The lesser of the two.
+
+
+def _clamped(size: int) -> int:
+    """A dynamic size may be negative, where its symbol's bounds are wider than the model allows."""
+    return max(size, 0) if isinstance(size, int) else size
 
 
 def _concatenate(operands: Sequence[Shape], axis: int) -> Shape:

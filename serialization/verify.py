@@ -11,7 +11,7 @@ from xnnlower.serialization.shapes import infer_shapes
 from xnnlower.serialization.value_rules import check_value
 
 
-def verify(graph: Graph) -> None:
+def verify(graph: Graph, exact_shapes: bool = False) -> None:
     """Raise FormatError unless the graph is one that XNNPACK can run at its inputs' example sizes."""
     require(len(graph.nodes) <= MAX_NODES, f"the graph has more than {MAX_NODES} nodes")
     require(len(graph.values) <= MAX_VALUES, f"the graph has more than {MAX_VALUES} values")
@@ -19,7 +19,13 @@ def verify(graph: Graph) -> None:
     _check_arguments(graph)
     _check_nodes(graph)
     _check_known_crashes(graph)
-    _check_ranks(graph)
+    _check_shapes(graph, exact_shapes)
+
+
+def verify_for_writing(graph: Graph) -> None:
+    """As `verify`, with what we ask of our own graphs alone: the stock partitioner's declare shapes loosely."""
+    verify(graph, exact_shapes=True)
+    verify_constant_lifetimes(graph)
 
 
 def verify_constant_lifetimes(graph: Graph) -> None:
@@ -102,9 +108,10 @@ def _check_known_crashes(graph: Graph) -> None:
             raise FormatError(f"node {index} ({node.op.name}): one of its outputs is unused, which crashes XNNPACK")
 
 
-def _check_ranks(graph: Graph) -> None:
+def _check_shapes(graph: Graph, exact: bool) -> None:
     for value_id, shape in infer_shapes(graph).items():
         declared = graph.values[value_id].dims
         # The stock partitioner declares a scalar as one element of rank 1.
-        matches = len(declared) == len(shape) or {declared, shape} == {(), (1,)}
+        same_rank = len(declared) == len(shape) or {declared, shape} == {(), (1,)}
+        matches = declared == shape if exact else same_rank
         require(matches, f"value {value_id} is declared as {list(declared)}, but comes out as {list(shape)}")

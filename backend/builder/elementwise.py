@@ -10,7 +10,7 @@ import torch
 from xnnlower.backend.builder.alignment import leader, split_alike
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import Type, Virtual
+from xnnlower.backend.ir.kinds import Type, Virtual
 from xnnlower.backend.ir.sizes import count_varying, example_shape
 from xnnlower.serialization.graph import Bounds, Op, Params
 

@@ -11,7 +11,8 @@ from xnnlower.backend.builder.elementwise import as_tensor
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import Node, Virtual
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.sizes import Size, Varying, count_varying, divides, example, product, replaced
 
 
@@ -35,7 +36,8 @@ def _along(
     at, first = owners.index(axis), leader(parts)
 
     def may_join(head: int, other: int) -> bool:
-        # An axis can be cut inside a stored axis that it leads.
+        # Rows 2:5 of [8, 10] are elements 20:50 of [80], so the axis may stay merged with static axes that follow it in
+        # memory. Merged with one that precedes it, its part would not be one stretch.
         return not rigid and other != at and (head != at or not (alone or isinstance(first.shape[other], Varying)))
 
     groups = first.grouping((i for i, size in enumerate(first.shape) if size != 1 or i == at), may_join)

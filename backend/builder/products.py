@@ -7,7 +7,7 @@ import torch
 from xnnlower.backend.builder.alignment import split_alike
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import Virtual
+from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.sizes import count_varying, replaced, squeezed
 from xnnlower.serialization.graph import MAX_RANK, Op
 

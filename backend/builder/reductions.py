@@ -31,7 +31,8 @@ def _reduced_shape(shape: Shape, axes: Collection[int]) -> Shape:
 def _pieces(x: Tensor, axes: Collection[int]) -> tuple[Tensor, list[int]]:
     """`x` with an axis for each piece, and those of them that are to be reduced.
 
-    The mean is vectorized over the axis inside those it reduces. If there is none, some lanes are split off to be it.
+    XNNPACK's mean is fast only if an axis that it keeps, its "lanes", is innermost in memory. So a mean over a last
+    axis of 768 is taken over [24, 32]: first down the 24 rows, 32 lanes at a time, and then across the lanes.
     """
     (x,), owners = split_alike([x])
     core = x.unexpanded()
@@ -139,7 +140,7 @@ def greatest(x: Tensor, axes: Collection[int]) -> Tensor:
             # SAME padding makes one window cover whatever length the axis has at run time.
             window = Pooling(kernel_width=largest(size), stride_width=largest(size))
             flags = SAME_PADDING if isinstance(size, Varying) else 0
-            node = Node(Op.MaxPooling2d, (source,), _reduced_shape(source.shape, [2]), window, flags)
+            node = nodes.make(Op.MaxPooling2d, source, params=window, flags=flags)
             core = Tensor.restored(node, groups, _reduced_shape(core.shape, [axis]))
         x = core.expand(shape)
     return x
@@ -184,5 +185,5 @@ def positions(size: Size) -> Tensor:
             group_input_channels=1,
             group_output_channels=1,
         )
-        node = Node(Op.DepthwiseConv2d, (node, pair), node.shape, params)
+        node = nodes.make(Op.DepthwiseConv2d, node, pair, params=params)
     return Tensor.of(node).reshape((size,))

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, Node
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT
 from xnnlower.backend.ir.sizes import Shape, Size, count_varying, divides, largest, product, replaced, squeezed
 from xnnlower.serialization.graph import CONCATENATE_BY_COUNT, MAX_RANK, Op
 

@@ -9,6 +9,7 @@ from typing import Any
 from xnnlower.backend.builder.movement import static
 from xnnlower.backend.builder.products import linear
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.sizes import Size
 from xnnlower.serialization.graph import Convolution, Op, Pooling
@@ -74,7 +75,8 @@ def image_groups(x: Tensor, axes: Sequence[int], channels: int | None) -> list[l
     batch = [axis for axis in others if axis not in inner]
     if len(axes) == 2:
         return [batch, [axes[0]], [axes[1]], inner]
-    # The free height axis takes a neighbour, which saves a reshape. Where none is allowed, each slot takes one axis.
+    # A 1-D window leaves the height unused, so the last batch axis goes there: [batch, channels, length] then needs no
+    # reshape. With several dynamic axes none can be merged, so batch, height and channels must get one each.
     if x.is_rigid and (len(batch) > 2 or len(inner) > 1):
         *batch, last = batch + inner
         inner = [last]
@@ -88,10 +90,7 @@ def pool(op: Op, x: Tensor, slides: dict[int, Slide], channels: int | None = Non
         now, axes = axes[-2:], axes[:-2]
         groups = image_groups(x, now, channels)
         height, width = [Slide(), *(slides[axis] for axis in now)][-2:]
-        source = x.stored(groups)
-        n, h, w, c = source.shape
-        params = Pooling(**window_fields(height, width))
-        node = Node(op, (source,), (n, height.positions(h), width.positions(w), c), params)
+        node = nodes.make(op, x.stored(groups), params=Pooling(**window_fields(height, width)))
         shape = tuple(slides[axis].positions(size) if axis in now else size for axis, size in enumerate(x.shape))
         x = Tensor.restored(node, groups, shape)
     return x
@@ -106,10 +105,11 @@ def convolution_node(source: Node, filter: Node, height: Slide, width: Slide, gr
         group_input_channels=inputs,
         group_output_channels=outputs // groups,
     )
-    shape = (source.shape[0], height.positions(source.shape[1]), width.positions(source.shape[2]), outputs)
     if inputs == 1 and groups > 1:
-        return Node(Op.DepthwiseConv2d, (source, Tensor.of(filter).permute((3, 1, 2, 0)).contiguous()), shape, params)
-    return Node(Op.Conv2d, (source, filter), shape, params)
+        return nodes.make(
+            Op.DepthwiseConv2d, source, Tensor.of(filter).permute((3, 1, 2, 0)).contiguous(), params=params
+        )
+    return nodes.make(Op.Conv2d, source, filter, params=params)
 
 
 def convolve(x: Tensor, weight: Tensor, height: Slide, width: Slide, groups: int) -> Tensor:
@@ -133,14 +133,9 @@ def deconvolve(x: Tensor, weight: Tensor, slides: Sequence[Slide], extra: Sequen
         adjustment_height=extra[0],
         adjustment_width=extra[1],
     )
-    sizes = [
-        (size - 1) * slide.stride + slide.span + more - slide.before - slide.after
-        for size, slide, more in zip(x.shape[-2:], slides, extra, strict=True)
-    ]
     layout = _nhwc(x)
-    source = x.stored(layout)
-    node = Node(Op.ConvTranspose2d, (source, filter), (source.shape[0], *sizes, outputs * groups), params)
-    return Tensor.restored(node, layout, (*x.shape[:-3], outputs * groups, *sizes))
+    node = nodes.make(Op.ConvTranspose2d, x.stored(layout), filter, params=params)
+    return Tensor.restored(node, layout, (*x.shape[:-3], node.shape[3], *node.shape[1:3]))
 
 
 def _nhwc(x: Tensor) -> list[list[int]]:

@@ -13,9 +13,8 @@ from xnnlower.backend.builder.movement import runs_of
 from xnnlower.backend.builder.windows import Slide, slides_of
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.operands import filter_of
+from xnnlower.backend.ir.layers import filter_of, finished, with_bias_of
 from xnnlower.backend.ir.sizes import example
-from xnnlower.backend.passes.simplify.weight_folding import finished
 from xnnlower.serialization.graph import Op
 
 _FEW_CHANNELS = 8
@@ -76,8 +75,7 @@ def as_product_per_phase(layer: Node) -> Node | None:
 
 
 def _whole_product(windows: Node, layer: Node, filter: torch.Tensor) -> Node:
-    product = _product(windows, layer, filter)
-    return product.but(inputs=(*product.inputs, *layer.inputs[2:]), bounds=layer.bounds)
+    return with_bias_of(layer, _product(windows, layer, filter)).but(bounds=layer.bounds)
 
 
 def _product(source: Node, layer: Node, filter: torch.Tensor) -> Node:

@@ -16,10 +16,9 @@ from xnnlower.backend.builder.windows import Slide, slides_of, window_fields
 from xnnlower.backend.cost.unrolling import window
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.operands import bias_of, filter_of
+from xnnlower.backend.ir.layers import bias_of, depthwise, filter_of, with_bias_of
 from xnnlower.backend.ir.sizes import example, replaced
 from xnnlower.backend.ir.weights import Weights
-from xnnlower.backend.passes.kernels.special_shapes import depthwise
 from xnnlower.serialization.graph import Op
 
 _FEWEST_CHANNELS = 16
@@ -156,8 +155,7 @@ def winograd(transform: Transform, layer: Node) -> Node | None:
         products = []
         for j, tiles in enumerate(tiling.tiles(strip)):
             product = nodes.fully_connected(tiles, tiling.constant(filters[i, j]))
-            has_bias = (i, j) == tiling.center
-            products.append(product.but(inputs=(*product.inputs, *layer.inputs[2:])) if has_bias else product)
+            products.append(with_bias_of(layer, product) if (i, j) == tiling.center else product)
         tile_rows.append(nodes.concatenate(tiling.across.outputs(products), 3))
     return tiling.image(tile_rows)
 
@@ -194,7 +192,4 @@ def _transformed(source: Node, axis: int, row: list[float], tile: int, padding: 
     filter = torch.tensor(taps, dtype=torch.float32).reshape(replaced((1, 1, 1, 1), axis, len(taps)))  # type: ignore[arg-type]
     filter = filter.expand(-1, -1, -1, example(source.shape[3]))
     fields = window_fields(slide, Slide()) if axis == 1 else window_fields(Slide(), slide)
-    result = depthwise(
-        source, Weights(filter), replaced(source.shape, axis, slide.positions(source.shape[axis])), **fields
-    )
-    return nodes.narrow(result, axis, 0, count)
+    return nodes.narrow(depthwise(source, Weights(filter), **fields), axis, 0, count)

@@ -10,10 +10,11 @@ from xnnlower.backend.builder.elementwise import convert
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import BFLOAT, FLOAT, HALF, Node, Type, Virtual
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import BFLOAT, FLOAT, HALF, Type, Virtual
 from xnnlower.backend.ir.sizes import shape_of
-from xnnlower.backend.operators.quantization import decomposed, quantized_type
-from xnnlower.backend.reading.calls import arguments_of, target_of, value_of
+from xnnlower.backend.operators.quantization import quantized_type, stored_type
+from xnnlower.backend.reading.calls import value_of
 from xnnlower.serialization.graph import Datatype
 
 # Inside a delegate these are all float32. Integer types stay as they are stored until an operator reads them.
@@ -56,8 +57,4 @@ def _input_type(node: fx.Node) -> Type:
         return Type(Datatype.INT32)
     if dtype not in (torch.int8, torch.uint8):
         raise Unsupported(f"XNNPACK cannot read {dtype}")
-    for reader in node.users:
-        if target_of(reader) is decomposed.dequantize_per_tensor.default:
-            arguments = arguments_of(reader)
-            return quantized_type(dtype, arguments["scale"], arguments["zero_point"])
-    return quantized_type(dtype)
+    return stored_type(node)

@@ -18,12 +18,13 @@ from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize, Unsupported
 from xnnlower.backend.frontend import boundary
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, Node, Type, Virtual, in_order
+from xnnlower.backend.ir.graph import Node, in_order
+from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
 from xnnlower.backend.ir.sizes import Size, Varying, example_shape, shape_of, size_of
 from xnnlower.backend.ir.weights import LARGE, Weights
 from xnnlower.backend.operators.arguments import Result
-from xnnlower.backend.operators.quantization import quantized_weights, real_values
-from xnnlower.backend.operators.registry import OpConfig, Trait, config_of
+from xnnlower.backend.operators.quantization import real_values
+from xnnlower.backend.operators.registry import Call, OpConfig, Trait, config_of
 from xnnlower.backend.reading.calls import arguments_of, is_item, item_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
 
@@ -83,15 +84,9 @@ class Emitter:
         stored = sum(self._stored_elements.get(source) or _elements(source) for source in node.all_input_nodes)
         if config is None or not results[0].is_floating_point() or results[0].dtype == torch.float64:
             return
-        if config.traits & Trait.READS_INTEGERS and config.traits & Trait.BROADCASTS:
-            (source,) = node.all_input_nodes
-            if value_of(source).dtype == torch.int8:
-                # A cast of int8 weights is a dequantization whose scales follow as a multiplication.
-                weights = self._value(source)
-                self._values[node] = quantized_weights(weights, Tensor.of(nodes.scalar(1)), None, (1,) * weights.rank)
-                return
         grows = bool(config.traits & Trait.BROADCASTS) and count > max(LARGE, 4 * stored)
-        if (grows or (config.traits & _STRUCTURAL and not config.constraints)) and count:
+        is_structural = config.traits & _STRUCTURAL and not config.constraints
+        if (grows or is_structural or config.takes_constants(Call(node, self._constants))) and count:
             with contextlib.suppress(Unsupported):
                 self._visit(node)
                 self._stored_elements[node] = max(stored, 1)
@@ -137,7 +132,7 @@ class Emitter:
             return tensor if tensor.node.type == FLOAT else real_values(tensor)
         if isinstance(value, int | torch.SymInt):
             size = size_of(value)
-            if isinstance(size, int) or name == "block_size":
+            if isinstance(size, int) or name in config.dynamic_sizes:
                 return size
         raise NeedsStaticSize(f"its argument `{name}` is computed at run time")
 

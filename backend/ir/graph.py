@@ -3,48 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from xnnlower.backend.ir.folding import FOLDS
+from xnnlower.backend.ir.kinds import BFLOAT, FLOAT, HALF, Type, Virtual
 from xnnlower.backend.ir.sizes import Shape, example, product
-from xnnlower.serialization.graph import BINARY, CONCATENATIONS, UNARY, Bounds, Datatype, Op, PerTensor, PerToken
-
-
-class Virtual(enum.Enum):
-    """Node kinds that the wire format lacks. Passes replace all but inputs and constants."""
-
-    INPUT = enum.auto()  # params: position in the delegate's argument list
-    CONSTANT = enum.auto()  # params: Weights
-    UNREAD = enum.auto()  # A constant that is not computed yet. params: a function that returns its Weights
-    ZEROS = enum.auto()  # Zeros along one dynamic axis. The emitter finds a tensor to measure them from.
-    GATHER = enum.auto()  # inputs: data, constant indices. params: the axis
-    DEQUANTIZE = enum.auto()  # inputs: constant integers, scales and zero points, one of each for a block
-    DYNAMIC_QUANTIZE = enum.auto()  # Lets a quantized linear or convolution quantize this input at run time.
-
-
-class Type(NamedTuple):
-    datatype: Datatype
-    quantization: PerTensor | PerToken | None = None
-
-
-FLOAT = Type(Datatype.FP32)
-HALF = Type(Datatype.FP16)
-BFLOAT = Type(Datatype.BF16)
-
-MOVEMENT = frozenset({Op.StaticReshape, Op.StaticTranspose, Op.StaticSlice, Op.StaticConstantPad, *CONCATENATIONS})
-_FOLDABLE = {
-    *MOVEMENT,
-    *(BINARY - {Op.PReLU}),
-    *(UNARY - {Op.ELU, Op.LeakyReLU, Op.Hardswish, Op.Gelu}),
-    *(Op.Convert, Op.GlobalAvgPooling2d, Virtual.CONSTANT, Virtual.UNREAD, Virtual.DEQUANTIZE, Virtual.GATHER),
-}
+from xnnlower.backend.ir.weights import Weights
+from xnnlower.serialization.graph import Bounds, Op
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
+    """Only the emitter and the rewriter write to a node, to label it just after a visitor or rule has made it."""
+
     op: Op | Virtual
     inputs: tuple[Node, ...]
     shape: Shape
@@ -59,7 +33,7 @@ class Node:
     def __post_init__(self) -> None:
         self.depth: int = 1 + max((node.depth for node in self.inputs), default=0)
         # Other nodes on constants are left to run in the delegate.
-        foldable = self.op in _FOLDABLE and self.type in (FLOAT, HALF, BFLOAT)
+        foldable = self.op in FOLDS and self.type in (FLOAT, HALF, BFLOAT)
         self.is_constant: bool = foldable and all(node.is_constant for node in self.inputs)
 
     def __repr__(self) -> str:
@@ -117,3 +91,10 @@ def substitute(outputs: Sequence[Node], change: Callable[[Node], Node], done: Co
     for node in in_order(outputs, done):
         new[node] = change(node.but(inputs=tuple(new.get(source, source) for source in node.inputs)))
     return [new[node] for node in outputs]
+
+
+def evaluate(constant: Node) -> Weights:
+    results: dict[Node, Weights] = {}
+    for node in in_order([constant]):
+        results[node] = FOLDS[node.op](node, *map(results.__getitem__, node.inputs))
+    return results[constant]

@@ -1,17 +1,52 @@
-"""Single nodes, on stored shapes. Each function works out its node's result shape."""
+"""Single nodes, on stored shapes. Their result shapes follow from XNNPACK's own rules."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from xnnlower.backend.errors import NeedsStaticSize, Unsupported
-from xnnlower.backend.ir.graph import FLOAT, Node, Type, Virtual
-from xnnlower.backend.ir.sizes import Shape, Size, Varying, count_varying, largest, pointwise, replaced, squeezed
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
+from xnnlower.backend.ir.sizes import (
+    Shape,
+    Size,
+    Varying,
+    count_varying,
+    largest,
+    product,
+    squeezed,
+)
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.serialization import graph as wire
+from xnnlower.serialization.errors import FormatError
 from xnnlower.serialization.graph import CONCATENATE_BY_COUNT, MAX_RANK, TO_THE_END, Op
+from xnnlower.serialization.shapes import output_shape
+
+
+def make(op: Op, *inputs: Node, params: wire.Params | None = None, flags: int = 0) -> Node:
+    """A node of its first input's type."""
+    shape = _shape(wire.Node(op, (), (), params, flags), [source.shape for source in inputs])
+    return Node(op, inputs, within_rank(shape), params, flags, type=inputs[0].type)
+
+
+def _shape(node: Any, operands: Sequence[Any]) -> Shape:
+    try:
+        return output_shape(node, operands)
+    except FormatError as error:
+        if any(map(count_varying, operands)):
+            raise NeedsStaticSize("the operands' dynamic sizes are not known to be equal") from error
+        raise
+
+
+def has_true_shape(node: Node) -> bool:
+    """Whether XNNPACK gives the node the shape that it claims, at every size."""
+    if node.op is Op.StaticReshape:
+        return product(node.shape) == product(node.source.shape)
+    return isinstance(node.op, Virtual) or _shape(node, [source.shape for source in node.inputs]) == node.shape
 
 
 def constant(weights: Weights | torch.Tensor, type: Type = FLOAT) -> Node:
@@ -41,16 +76,11 @@ def convert(source: Node, type: Type) -> Node:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    sizes = [set(column) - {1} or {1} for column in columns]
-    if any(len(choices) > 1 for choices in sizes):
-        raise NeedsStaticSize("the operands' dynamic sizes are not known to be equal")
-    return tuple(choices.pop() for choices in sizes)
+    return functools.reduce(lambda *pair: _shape(wire.Node(Op.Add, (), ()), pair), shapes)
 
 
 def binary(op: Op, left: Node, right: Node) -> Node:
-    return Node(op, (left, right), within_rank(broadcast_shape(left.shape, right.shape)), type=left.type)
+    return make(op, left, right)
 
 
 def within_rank(shape: Shape) -> Shape:
@@ -62,7 +92,8 @@ def within_rank(shape: Shape) -> Shape:
 def can_reshape(old: Shape, new: Shape) -> bool:
     if count_varying(new) <= 1:
         return True
-    # An axis of size 1 is dropped together with a second one, which must fit beside it.
+    # A reshape node can infer only one size. Axes of size 1 can still come and go by other means, but they go two at a
+    # time, through a mean, so there must be room for two beside the real axes.
     return squeezed(old) == squeezed(new) and (len(old) <= len(new) or len(squeezed(old)) <= MAX_RANK - 2)
 
 
@@ -84,8 +115,7 @@ def reshape(source: Node, shape: Sequence[Size]) -> Node:
 def transpose(source: Node, perm: Sequence[int]) -> Node:
     if list(perm) == sorted(perm):
         return source
-    shape = tuple(source.shape[axis] for axis in perm)
-    return Node(Op.StaticTranspose, (source,), shape, wire.Transpose(tuple(perm)), type=source.type)
+    return make(Op.StaticTranspose, source, params=wire.Transpose(tuple(perm)))
 
 
 def narrow(source: Node, axis: int, start: Size, length: Size) -> Node:
@@ -93,20 +123,20 @@ def narrow(source: Node, axis: int, start: Size, length: Size) -> Node:
     if length == size:
         return source
     limit = TO_THE_END if isinstance(size, Varying) and length == size - start else largest(length)
-    if isinstance(start, Varying) or pointwise(min, size - start, limit) != length:
-        raise NeedsStaticSize("a slice's bounds depend on a dynamic size")
-    # Offset 0 with size 0 is the whole axis.
-    offsets = tuple(start if i == axis else 0 for i in range(source.rank))
-    sizes = tuple(limit if i == axis else 0 for i in range(source.rank))
-    shape = replaced(source.shape, axis, length)
-    return Node(Op.StaticSlice, (source,), shape, wire.Slice(offsets, sizes), type=source.type)
+    if isinstance(start, int):
+        # Offset 0 with size 0 is the whole axis.
+        offsets = tuple(start if i == axis else 0 for i in range(source.rank))
+        sizes = tuple(limit if i == axis else 0 for i in range(source.rank))
+        node = make(Op.StaticSlice, source, params=wire.Slice(offsets, sizes))
+        if node.shape[axis] == length:
+            return node
+    raise NeedsStaticSize("a slice's bounds depend on a dynamic size")
 
 
 def pad(source: Node, before: Sequence[int], after: Sequence[int], value: float = 0.0) -> Node:
     if not any(before) and not any(after):
         return source
-    shape = tuple(size + b + a for size, b, a in zip(source.shape, before, after, strict=True))
-    return Node(Op.StaticConstantPad, (source,), shape, wire.Pad(tuple(before), tuple(after), value), type=source.type)
+    return make(Op.StaticConstantPad, source, params=wire.Pad(tuple(before), tuple(after), value))
 
 
 def pad_axis(source: Node, axis: int, before: int, after: int, value: float = 0.0) -> Node:
@@ -119,24 +149,19 @@ def concatenate(sources: Sequence[Node], axis: int) -> Node:
     most = max(CONCATENATE_BY_COUNT)
     if len(sources) > most:
         return concatenate([concatenate(sources[i : i + most], axis) for i in range(0, len(sources), most)], axis)
-    first = sources[0]
     if len(sources) == 1:
-        return first
-    shape = replaced(first.shape, axis, sum(source.shape[axis] for source in sources))
-    return Node(CONCATENATE_BY_COUNT[len(sources)], tuple(sources), shape, wire.Concatenate(axis), type=first.type)
+        return sources[0]
+    return make(CONCATENATE_BY_COUNT[len(sources)], *sources, params=wire.Concatenate(axis))
 
 
 def mean(source: Node, keep_dims: bool = True) -> Node:
     """The mean over the two axes before the last."""
-    shape = (*source.shape[:-3], *((1, 1) if keep_dims else ()), source.shape[-1])
-    return Node(Op.GlobalAvgPooling2d, (source,), shape, flags=wire.KEEP_DIMS if keep_dims else 0, type=source.type)
+    return make(Op.GlobalAvgPooling2d, source, flags=wire.KEEP_DIMS if keep_dims else 0)
 
 
 def fully_connected(source: Node, filter: Node) -> Node:
-    return Node(Op.FullyConnected, (source, filter), (*source.shape[:-1], filter.shape[0]))
+    return make(Op.FullyConnected, source, filter)
 
 
 def batch_matmul(left: Node, right: Node, transposed: bool = False) -> Node:
-    columns = right.shape[-2 if transposed else -1]
-    shape = within_rank((*broadcast_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], columns))
-    return Node(Op.BatchMatrixMultiply, (left, right), shape, flags=wire.TRANSPOSE_WEIGHTS if transposed else 0)
+    return make(Op.BatchMatrixMultiply, left, right, flags=wire.TRANSPOSE_WEIGHTS if transposed else 0)

@@ -1,26 +1,39 @@
 """Axis sizes, static or dynamic.
 
-A dynamic size is the tuple of values that it takes at a fixed list of sample points: the example, the bounds, their
-neighbours, and points between. Arithmetic is pointwise, and a result that is the same everywhere is a plain int. So
-two spellings of one size compare equal, and nothing here can put a guard on one of torch's symbols.
+A dynamic size is a table of its values, with one axis for each of torch's symbols that it depends on. Arithmetic is
+pointwise, and a result that is the same everywhere is a plain int. So two spellings of one size compare equal, what
+holds in the table holds at run time, and nothing here can put a guard on a symbol.
+
+A table covers every combination of values while there are at most 65,536. Beyond that it has the corners, the stretches
+next to them, and points between.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import operator
 import random
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+import sympy
 import torch
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.printers import PythonPrinter
 
 from xnnlower.backend.errors import Unsupported
 
-_SAMPLES = 128
+_MOST_POINTS, _SAMPLED_POINTS = 2**16, 2**13
 _UNBOUNDED = 2**24
+
+
+class _Symbol(NamedTuple):
+    name: str
+    example: int
+    lowest: int
+    values: int
 
 
 def _arithmetic(function: Callable[[int, int], int], swapped: bool = False) -> Callable[[Varying, Size], Size]:
@@ -30,18 +43,25 @@ def _arithmetic(function: Callable[[int, int], int], swapped: bool = False) -> C
 class Varying:
     """A size that changes at run time."""
 
-    def __init__(self, samples: tuple[int, ...]) -> None:
-        self.samples = samples
-        self._hash = hash(samples)
+    def __init__(self, symbols: tuple[_Symbol, ...], table: np.ndarray) -> None:
+        self.symbols, self.table = symbols, table
+        self.smallest, self.largest = table.min(), table.max()
+        self._hash = hash((symbols, *table[(slice(2),) * table.ndim].flat))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Varying) and self.samples == other.samples
+        if self is other or not isinstance(other, Varying) or self._hash != other._hash:
+            return self is other
+        common = tuple(map(slice, map(min, self.table.shape, other.table.shape)))
+        return self.symbols == other.symbols and np.array_equal(self.table[common], other.table[common])
 
     def __hash__(self) -> int:
         return self._hash
 
     def __repr__(self) -> str:
-        return f"{min(self.samples)}..{max(self.samples)}"
+        return f"{self.smallest}..{self.largest}"
+
+    def __abs__(self) -> Size:
+        return pointwise(abs, self)
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
@@ -56,30 +76,64 @@ Shape = tuple[Size, ...]
 
 
 def pointwise(function: Callable[..., int], *sizes: Size) -> Size:
-    if all(isinstance(size, int) for size in sizes):
-        return function(*sizes)
-    columns = [size.samples if isinstance(size, Varying) else (size,) * _SAMPLES for size in sizes]
-    return _from_samples(tuple(map(function, *columns)))
+    return function(*sizes) if all(isinstance(size, int) for size in sizes) else _tabulated(function, *sizes)
 
 
-def _from_samples(samples: tuple[int, ...]) -> Size:
-    return samples[0] if len(set(samples)) == 1 else Varying(samples)
+@functools.lru_cache(maxsize=2048)
+def _tabulated(function: Callable[..., int], *sizes: Size) -> Size:
+    varying = [size for size in sizes if isinstance(size, Varying)]
+    lengths = _lengths({symbol for size in varying for symbol in size.symbols})
+    for size in varying:
+        lengths |= {symbol: min(lengths[symbol], n) for symbol, n in zip(size.symbols, size.table.shape, strict=True)}
+
+    def aligned(size: Varying) -> np.ndarray:
+        return size.table[tuple(slice(n) if symbol in size.symbols else None for symbol, n in lengths.items())]
+
+    table = np.frompyfunc(function, len(sizes), 1)(*(aligned(x) if isinstance(x, Varying) else x for x in sizes))
+    kept = [axis for axis in range(table.ndim) if (table != table.take([0], axis)).any()]
+    table = table[tuple(slice(None) if axis in kept else 0 for axis in range(table.ndim))]
+    return Varying(tuple(list(lengths)[axis] for axis in kept), table) if kept else table
+
+
+def _lengths(symbols: set[_Symbol]) -> dict[_Symbol, int]:
+    """How many of each symbol's values a table of them all has."""
+    room = _MOST_POINTS if math.prod(symbol.values for symbol in symbols) <= _MOST_POINTS else _SAMPLED_POINTS
+    lengths = {}
+    for done, symbol in enumerate(sorted(symbols, key=lambda symbol: symbol.values)):
+        lengths[symbol] = min(symbol.values, max(3, round(room ** (1 / (len(symbols) - done)))))
+        room = max(1, room // lengths[symbol])
+    return dict(sorted(lengths.items()))
+
+
+@functools.lru_cache(maxsize=64)
+def _values(symbol: _Symbol) -> Size:
+    """The most telling first, since a table of several symbols may have room only for the start of the list."""
+    span, length = range(symbol.lowest, symbol.lowest + symbol.values), _lengths({symbol})[symbol]
+    between = random.Random(0).choices(span, k=length)
+    turns = itertools.chain.from_iterable(zip(span, reversed(span), between, strict=False))
+    values = list(dict.fromkeys([symbol.example, *turns]))[:length]
+    return Varying((symbol,), np.array(values, dtype=object)) if length > 1 else values[0]
 
 
 def always(condition: Callable[..., bool], *sizes: Size) -> bool:
     return pointwise(condition, *sizes) == 1
 
 
+def _divides(divisor: int, size: int) -> bool:
+    return divisor > 0 and size % divisor == 0
+
+
 def divides(divisor: Size, size: Size) -> bool:
-    return always(lambda d, n: d > 0 and n % d == 0, divisor, size)
+    return always(_divides, divisor, size)
 
 
 def example(size: Size) -> int:
-    return size.samples[0] if isinstance(size, Varying) else size
+    """For estimates of cost. Whether a lowering is right must never depend on it."""
+    return size.table.flat[0] if isinstance(size, Varying) else size
 
 
 def largest(size: Size) -> int:
-    return max(size.samples) if isinstance(size, Varying) else size
+    return size.largest if isinstance(size, Varying) else size
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -112,40 +166,39 @@ def shape_of(tensor: torch.Tensor) -> Shape:
 def size_of(size: int | torch.SymInt) -> Size:
     if isinstance(size, int):
         return size
-    environment, expression = size.node.shape_env, size.node.expr
+    environment, symbols = size.node.shape_env, []
     assert environment is not None
-    symbols = []
-    for symbol in sorted(expression.free_symbols, key=str):
+    for symbol in sorted(size.node.expr.free_symbols, key=str):
         if symbol not in environment.backed_var_to_val:
             raise Unsupported("a size depends on the data", "Give the tensor a size that follows from the inputs.")
-        bounds = environment.var_to_range[symbol]
-        upper = int(bounds.upper) if bounds.upper < _UNBOUNDED else _UNBOUNDED
-        symbols.append((symbol, int(environment.backed_var_to_val[symbol]), max(int(bounds.lower), 1), upper))
-    return _sample(expression, tuple(symbols))
+        span = symbol_range(symbol, environment, _UNBOUNDED)
+        symbols.append(_Symbol(str(symbol), int(environment.backed_var_to_val[symbol]), span.start, len(span)))
+    return pointwise(_formula(size.node.expr, tuple(symbol.example for symbol in symbols)), *map(_values, symbols))
 
 
-@functools.lru_cache(maxsize=4096)
-def _sample(expression: Any, symbols: tuple[tuple[Any, int, int, int], ...]) -> Size:
-    columns = {symbol: _sample_points(str(symbol), *limits) for symbol, *limits in symbols}
-    samples: list[int] = []
-    for i in range(_SAMPLES):
-        point = {symbol: column[i] for symbol, column in columns.items()}
+def symbol_range(symbol: sympy.Symbol, shape_env: Any, unbounded: int | None = None) -> range:
+    """The values of a symbol. Without a bound they end at `unbounded`, or at the example's, as in ExecuTorch's plan."""
+    bounds = shape_env.var_to_range[symbol]
+    upper = bounds.upper if bounds.upper < _UNBOUNDED else unbounded or shape_env.backed_var_to_val[symbol]
+    return range(max(int(bounds.lower), 1), int(upper) + 1)
+
+
+def evaluated(size: int | torch.SymInt, point: Mapping[sympy.Symbol, int]) -> int:
+    return int(size.node.expr.subs(point)) if isinstance(size, torch.SymInt) else size
+
+
+@functools.lru_cache(maxsize=2048)
+def _formula(expression: sympy.Expr, examples: tuple[int, ...]) -> Callable[..., int]:
+    symbols = sorted(expression.free_symbols, key=str)
+    function = sympy.lambdify(symbols, expression, [{"math": math, "torch": torch}], PythonPrinter())
+
+    def value(*point: int) -> int:
         try:
-            samples.append(int(sympy_interp(PythonReferenceAnalysis, point, expression)))
+            return int(function(*point))
         except ZeroDivisionError:
-            # The program's guards exclude this point.
-            samples.append(samples[0])
-    return _from_samples(tuple(samples))
+            return int(function(*examples))  # The program's guards exclude this point.
 
-
-def _sample_points(name: str, hint: int, lower: int, upper: int) -> list[int]:
-    generator = random.Random(name)
-    span = range(lower, upper + 1)
-    count = _SAMPLES - 3
-    points = list(span) if len(span) <= count else [*span[:40], *span[-20:]]
-    points += generator.choices(span, k=count - len(points))
-    generator.shuffle(points)
-    return [hint, lower, upper, *points]
+    return value
 
 
 def is_size(value: object) -> bool:

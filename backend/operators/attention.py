@@ -6,13 +6,14 @@ import math
 
 import torch
 
-from xnnlower.backend.builder.elementwise import FLOAT_MAX, add, clamp, maximum, multiply, subtract
+from xnnlower.backend.builder.elementwise import FLOAT_MAX, add, binary, clamp, maximum, multiply, subtract
 from xnnlower.backend.builder.logic import is_positive
 from xnnlower.backend.builder.movement import repeat_each, static
 from xnnlower.backend.builder.products import matmul, softmax
 from xnnlower.backend.builder.reductions import mean, positions
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.operators.registry import Trait, aten, lowers
+from xnnlower.serialization.graph import Op
 
 
 @lowers(aten.scaled_dot_product_attention.default, traits=Trait.PRESERVED, limits="dropout_p is 0")
@@ -62,5 +63,5 @@ def without_closed_rows(scores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _infinite(condition: Tensor) -> Tensor:
-    """-inf for 1 and zero for 0. Multiplying by infinity would make NaN of the zeros."""
-    return multiply(multiply(condition, -FLOAT_MAX), 2.0)
+    """-inf for 1 and zero for 0. A product with infinity would make NaN of the zeros, but PReLU leaves them alone."""
+    return binary(Op.PReLU, subtract(0.0, condition), math.inf)

@@ -8,9 +8,11 @@ import torch
 from xnnlower.backend.builder.elementwise import Operand, as_tensor, convert
 from xnnlower.backend.builder.logic import is_nonzero
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir.graph import BFLOAT, FLOAT, HALF
+from xnnlower.backend.ir.kinds import BFLOAT, FLOAT, HALF
 from xnnlower.backend.operators.arguments import Result
+from xnnlower.backend.operators.quantization import quantized_weights
 from xnnlower.backend.operators.registry import Trait, aten, lowers
+from xnnlower.backend.reading.calls import value_of
 
 dim_order_ops = torch.ops.dim_order_ops
 
@@ -32,8 +34,12 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     traits=Trait.READS_INTEGERS | Trait.BOOL_RESULT | Trait.BROADCASTS,
     ignored=_PLACEMENT,
     limits="to a float type or bool; from those, int8, uint8 or int32",
+    takes_constants=lambda call: value_of(call.arguments["x"]).dtype == torch.int8,
 )
-def to_dtype(x: Tensor, out: Result) -> Tensor:
+def to_dtype(x: Tensor, out: Result, dtypes: dict[str, torch.dtype]) -> Tensor:
+    if x.is_constant and dtypes["x"] == torch.int8:
+        # A cast of int8 weights is a dequantization whose scales follow as a multiplication.
+        return quantized_weights(x, as_tensor(1), None, (1,) * x.rank)
     return cast(x, out.dtype)
 
 

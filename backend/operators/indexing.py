@@ -8,7 +8,7 @@ from torch import fx
 from xnnlower.backend.builder.movement import gather, runs_of, static
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.evaluation import evaluate
+from xnnlower.backend.ir.graph import evaluate
 from xnnlower.backend.ir.sizes import example_shape, product
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.operators.arguments import Result, axis_of

@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import Any
 
 import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401  (defines the operators below)
 import torch
 import torchao.quantization.quant_primitives  # noqa: F401
+from torch import fx
 
 from xnnlower.backend.builder.elementwise import add, as_tensor, clamp, convert, scaled, unary
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import Unsupported
-from xnnlower.backend.ir.graph import FLOAT, Node, Type, Virtual
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
 from xnnlower.backend.ir.sizes import Shape, Size, product
 from xnnlower.backend.operators.registry import Trait, lowers
+from xnnlower.backend.reading.calls import arguments_of, target_of, value_of
 from xnnlower.serialization.graph import Datatype, PerTensor
 
 decomposed = torch.ops.quantized_decomposed
@@ -42,6 +46,13 @@ def quantized_type(dtype: torch.dtype, scale: float = 1.0, zero_point: int = 0) 
     if not (2**-126 <= scale < 2**126 and torch.iinfo(dtype).min <= zero_point <= torch.iinfo(dtype).max):
         raise Unsupported(f"scale {scale} with zero point {zero_point} is out of range")
     return Type(_DATATYPES[dtype], PerTensor(scale, zero_point))
+
+
+def stored_type(node: fx.Node) -> Type:
+    """The type of 8-bit integers that enter a delegate. With their reader's parameters, they need no conversion."""
+    readers = (reader for reader in node.users if target_of(reader) is decomposed.dequantize_per_tensor.default)
+    arguments: dict[str, Any] = next(map(arguments_of, readers), {"scale": 1.0, "zero_point": 0})
+    return quantized_type(value_of(node).dtype, arguments["scale"], arguments["zero_point"])
 
 
 def real_values(x: Tensor, scale: float = 1.0, zero_point: int = 0) -> Tensor:
@@ -137,6 +148,7 @@ def quantize_dynamically(x: Tensor, scale: object = None, scales: object = None)
     torchao_ops.dequantize_affine.default,
     traits=FOLLOWS_READER,
     ignored=["zero_points", "scales", *_RANGE_AND_TYPES],
+    dynamic_sizes=["block_size"],
     limits="of weights, or of activations quantized at run time",
 )
 def dequantize_blocks(

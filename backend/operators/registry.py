@@ -64,12 +64,13 @@ class OpConfig:
     It may also ask for `out`, the result's shape and dtype, and `dtypes`, those of its tensor arguments.
     """
 
-    targets: tuple[OpOverload, ...]
     visitor: Callable[..., Any]
-    traits: Trait
-    constraints: tuple[Constraint, ...]
-    ignored: tuple[str, ...]
-    limits: str  # What the builder refuses while it emits, for the table of operators.
+    traits: Trait = Trait.NONE
+    constraints: Sequence[Constraint] = ()
+    ignored: Sequence[str] = ()
+    limits: str = ""  # What the builder refuses while it emits, for the table of operators.
+    dynamic_sizes: Sequence[str] = ()  # The arguments that may be sizes which vary.
+    takes_constants: Callable[[Call], bool] = lambda call: False  # Whether to visit a call that torch could compute.
 
     @functools.cached_property
     def parameters(self) -> frozenset[str]:
@@ -80,16 +81,9 @@ CONFIGS: dict[OpOverload, OpConfig] = {}
 Visitor = TypeVar("Visitor", bound=Callable[..., Any])
 
 
-def lowers(
-    *targets: OpOverload,
-    traits: Trait = Trait.NONE,
-    constraints: Sequence[Constraint] = (),
-    ignored: Sequence[str] = (),
-    limits: str = "",
-) -> Callable[[Visitor], Visitor]:
+def lowers(*targets: OpOverload, **fields: Any) -> Callable[[Visitor], Visitor]:
     def register(visitor: Visitor) -> Visitor:
-        config = OpConfig(targets, visitor, traits, tuple(constraints), tuple(ignored), limits)
-        CONFIGS.update(dict.fromkeys(targets, config))
+        CONFIGS.update(dict.fromkeys(targets, OpConfig(visitor, **fields)))
         return visitor
 
     return register

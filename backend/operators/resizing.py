@@ -11,7 +11,7 @@ from xnnlower.backend.builder.movement import gather, repeat_each, static
 from xnnlower.backend.builder.products import mix
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import Unsupported
-from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.sizes import Size, largest
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.indexing import MOST_RUNS
@@ -77,9 +77,8 @@ def linear(x: Tensor, align_corners: bool, scale_factors: list[float] | None, ou
     if by_sizes and x.rank <= 4:
         groups = [[0], list(range(2, x.rank - 1)), [x.rank - 1], [1]]
         height, width = (static(size, "the size of a resized image") for size in (1, *out.shape[2:])[-2:])
-        source = x.stored(groups)
-        shape = (source.shape[0], height, width, source.shape[3])
-        node = Node(Op.StaticResizeBilinear2D, (source,), shape, Resize(height, width), ALIGN_CORNERS * align_corners)
+        flags = ALIGN_CORNERS * align_corners
+        node = nodes.make(Op.StaticResizeBilinear2D, x.stored(groups), params=Resize(height, width), flags=flags)
         return Tensor.restored(node, groups, out.shape)
     mode = ("linear", "bilinear", "trilinear")[x.rank - 3]
     for axis, size, resized, factor in axes:

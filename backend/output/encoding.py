@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from xnnlower.backend.ir.graph import FLOAT, Node, Virtual, in_order
-from xnnlower.backend.ir.operands import filter_of
+from xnnlower.backend.ir.graph import Node, in_order
+from xnnlower.backend.ir.kinds import FLOAT, Virtual
+from xnnlower.backend.ir.layers import filter_of
 from xnnlower.backend.ir.sizes import Varying, example_shape
 from xnnlower.backend.output.packing import Packer, Stored, is_worth_inlining
 from xnnlower.backend.reading.calls import source_of

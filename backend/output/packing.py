@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.operands import bias_of, filter_of, output_axis
+from xnnlower.backend.ir.layers import bias_of, filter_of, output_axis
 from xnnlower.backend.ir.weights import Weights, raw_bytes, spread
 from xnnlower.backend.passes.precision.int8 import channel_scales, fits_int4
 from xnnlower.serialization.graph import (

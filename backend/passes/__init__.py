@@ -1,1 +1,1 @@
-"""Rewrites of the XNNPACK graph. `pipeline` puts them in order."""
+"""Rewrites of the XNNPACK graph. `stages` puts them in order."""

@@ -1,6 +1,6 @@
 """Applies local rules to a graph, inputs first, merging equal nodes and dropping dead ones on the way.
 
-Nodes are never changed in place, so a rule cannot disturb another reader of a value. It asks about readers only to
+A rule builds new nodes and edits none, so it cannot disturb another reader of a value. It asks about readers only to
 know whether a rewrite would repeat work.
 """
 
@@ -8,12 +8,18 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from xnnlower.backend.ir.graph import Node, Virtual, in_order
+from xnnlower.backend.ir.graph import Node, in_order
+from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.serialization.graph import Op
 
-_MOST_SWEEPS = 12
+_MOST_SWEEPS = 50
+
+
+class NotConverging(RuntimeError):
+    def __init__(self, rules: Iterable[str]) -> None:
+        super().__init__(f"these rules keep firing: {', '.join(sorted(set(rules)))}")
 
 
 class Readers:
@@ -47,34 +53,55 @@ def rule(*ops: Op | Virtual) -> Callable[[Callable[[Node, Readers], Node | None]
     return lambda apply: Rule(ops, apply)
 
 
-def rewrite(outputs: Sequence[Node], rules: Sequence[Rule], sweeps: int = _MOST_SWEEPS) -> list[Node]:
+def rewrite(outputs: Sequence[Node], rules: Sequence[Rule]) -> list[Node]:
     """Sweep until no rule applies."""
-    for _ in range(sweeps):
+    for _ in range(_MOST_SWEEPS):
         sweep = _Sweep(outputs, rules)
-        outputs = [sweep.settle(node) for node in outputs]
-        if not sweep.changed:
-            break
-    return list(outputs)
+        outputs = sweep.run()
+        if not sweep.fired:
+            return outputs
+    raise NotConverging(sweep.fired)
+
+
+def sweep_once(outputs: Sequence[Node], rules: Sequence[Rule] = ()) -> list[Node]:
+    return _Sweep(outputs, rules).run()
 
 
 class _Sweep:
     def __init__(self, outputs: Sequence[Node], rules: Sequence[Rule]) -> None:
-        self.changed = False
+        self.fired: list[str] = []
+        self._outputs = outputs
         self._rules: dict[Op | Virtual, list[Rule]] = collections.defaultdict(list)
         for each in rules:
             for op in each.ops:
                 self._rules[op].append(each)
         self._before, self._readers = Readers(), Readers()
-        for node in in_order(outputs):
+        order = in_order(outputs)
+        for node in order:
             for source in set(node.inputs):
                 self._before.add(source, [node])
         for node in outputs:
             self._before.add(node, [None])
+        # A rewrite can set off another in each node before it, and so on back to the inputs, but no further.
+        self._longest_chain = 100 + 4 * len(order)
         self._settled: dict[Node, Node] = {}
         self._by_identity: dict[Hashable, Node] = {}
 
-    def settle(self, root: Node) -> Node:
-        for node in in_order([root], self._settled):
+    def run(self) -> list[Node]:
+        """Keeps its own stack, since a chain of rewrites can be longer than Python's."""
+        stack = [self._settle(self._outputs)]
+        while stack:
+            if (replacement := next(stack[-1], None)) is None:
+                stack.pop()
+            elif len(stack) > self._longest_chain:
+                raise NotConverging(self.fired[-10:])
+            else:
+                stack.append(self._settle([replacement]))
+        return [self._settled[node] for node in self._outputs]
+
+    def _settle(self, roots: Sequence[Node]) -> Iterator[Node]:
+        """Finds each node's final form. Yields a rule's result to have it settled first."""
+        for node in in_order(roots, self._settled):
             if node in self._settled:
                 continue
             inputs = tuple(self._settled[source] for source in node.inputs)
@@ -82,19 +109,20 @@ class _Sweep:
             identity = current.identity()
             repeated = identity in self._by_identity
             if not repeated:
-                self._by_identity[identity] = self._simplified(current)
+                if replacement := self._replacement(current):
+                    yield replacement
+                self._by_identity[identity] = self._settled[replacement] if replacement else current
             result = self._by_identity[identity]
             self._settled[node] = self._settled[result] = result
             self._readers.add(result, self._before.of(node) or [None] * repeated)
-        return self._settled[root]
 
-    def _simplified(self, node: Node) -> Node:
+    def _replacement(self, node: Node) -> Node | None:
         for each in self._rules.get(node.op, ()):
             if (replacement := each.apply(node, self._readers)) is not None:
                 assert (replacement.shape, replacement.type) == (node.shape, node.type), each.apply.__name__
-                self.changed = True
+                self.fired.append(each.apply.__name__)
                 for fresh in in_order([replacement], self._settled):
                     if not fresh.origins:
                         fresh.origins, fresh.precision = node.origins, node.precision
-                return self.settle(replacement)
-        return node
+                return replacement
+        return None

@@ -1,55 +1,154 @@
-"""The order of the passes, from the visitors' graph to one that can be written."""
+"""The stages from the visitors' graph to one that can be written, and the safety net under the optional ones."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
-from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.passes.kernels import short_copies
-from xnnlower.backend.passes.kernels import special_shapes as kernels
-from xnnlower.backend.passes.kernels.attention import attend_in_blocks
-from xnnlower.backend.passes.legalize import rules as legalization
-from xnnlower.backend.passes.legalize.lifetimes import make_constants_at_run_time
+from xnnlower.backend.context import Context
+from xnnlower.backend.cost.choosing import Measurer, with_fastest_layers
+from xnnlower.backend.errors import warn_of_fault
+from xnnlower.backend.ir.graph import Node, in_order
+from xnnlower.backend.ir.kinds import Virtual
+from xnnlower.backend.ir.nodes import has_true_shape
+from xnnlower.backend.passes.kernels import attention, short_copies, special_shapes
+from xnnlower.backend.passes.legalize import lifetimes, rules
 from xnnlower.backend.passes.precision import half, int8, narrowing
-from xnnlower.backend.passes.rewriter import rewrite
+from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, sweep_once
 from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, weight_folding
 
-Pass = Callable[[Sequence[Node]], list[Node]]
+Result = TypeVar("Result")
 
-SIMPLIFY = [*constant_folding.RULES, *algebra.RULES, *copies.RULES, *weight_folding.RULES]
-_NARROW = [
-    *constant_folding.RULES,
-    *narrowing.RULES,
-    *half.RULES,
-    *int8.RULES,
-    algebra.fuse_clamp,
-    weight_folding.fold_padding_into_convolution,
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One delegate's context, and what else is known of it."""
+
+    context: Context
+    inputs: Sequence[Node]  # Also those that nothing reads.
+    shared_weights: Collection[int] = ()  # The addresses of weights that other delegates use too.
+    measurer: Measurer | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    name: str
+    run: Callable[[Sequence[Node], Job], list[Node]]
+    postcondition: str
+    breaks_it: Callable[[Node], bool]
+    is_optional: bool = True
+
+    def checked(self, outputs: Sequence[Node], job: Job) -> list[Node]:
+        results = self.run(outputs, job)
+        assert [(x.shape, x.type) for x in results] == [(x.shape, x.type) for x in outputs], "an output has changed"
+        for node in in_order(results):
+            assert has_true_shape(node), f"XNNPACK would give {node} another shape"
+            assert not self.breaks_it(node), f"{node} breaks the postcondition: {self.postcondition}"
+        return results
+
+
+_SIMPLIFY = [*constant_folding.RULES, *algebra.RULES, *copies.RULES, *weight_folding.RULES]
+
+
+def _read(outputs: Sequence[Node], job: Job) -> list[Node]:
+    # Equal nodes merge first, so that later rules see how many readers a value really has.
+    outputs = sweep_once(outputs, [constant_folding.read_constant])
+    gathers = [short_copies.gather_columns_as_rows] * job.context.options.optimize
+    outputs = sweep_once(outputs, [*gathers, *constant_folding.RULES])
+    return constant_folding.mark_shared_filters(outputs, job.shared_weights)
+
+
+def _simplify(outputs: Sequence[Node], job: Job) -> list[Node]:
+    return rewrite(outputs, _SIMPLIFY)
+
+
+def _split(outputs: Sequence[Node], job: Job) -> list[Node]:
+    return rewrite(outputs, [*_SIMPLIFY, *special_shapes.SPLITTING_RULES, attention.attend_in_blocks])
+
+
+def _precision(outputs: Sequence[Node], job: Job) -> list[Node]:
+    fusing = algebra.fuse_clamp, weight_folding.fold_padding_into_convolution
+    return rewrite(outputs, [*constant_folding.RULES, *narrowing.RULES, *half.RULES, *int8.RULES, *fusing])
+
+
+def _kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
+    outputs = rewrite(outputs, [*_SIMPLIFY, *special_shapes.RULES, *short_copies.RULES])
+    return tidied(with_fastest_layers(outputs, job.measurer)) if job.measurer else outputs
+
+
+def tidied(outputs: Sequence[Node]) -> list[Node]:
+    """Merges the slices and pads that a layer's alternatives make one axis at a time."""
+    return rewrite(outputs, [*copies.MERGING_RULES, copies.merge_pads])
+
+
+def _legalize(outputs: Sequence[Node], job: Job) -> list[Node]:
+    outputs = rewrite(outputs, [*constant_folding.RULES, *rules.RULES])
+    return sweep_once(lifetimes.make_constants_at_run_time(outputs, job.inputs))
+
+
+def _left_for(*expected: Rule) -> Callable[[Node], bool]:
+    """Whether one of these rules, which must not depend on a value's readers, still has work in a node."""
+    return lambda node: any(node.op in each.ops and each.apply(node, Readers()) for each in expected)
+
+
+STAGES = [
+    Stage(
+        "read",
+        _read,
+        "Constants hold their values, and indexing has become slices.",
+        lambda node: node.op in (Virtual.UNREAD, Virtual.GATHER),
+        is_optional=False,
+    ),
+    Stage(
+        "simplify",
+        _simplify,
+        "No arithmetic on constants, no neutral operand, and no reshape of a reshape or slice of a slice.",
+        _left_for(constant_folding.fold_constant, algebra.drop_neutral_operand, *copies.MERGING_RULES),
+    ),
+    Stage(
+        "split",
+        _split,
+        "No depthwise filter or patch convolution is left that smaller or plainer layers can replace.",
+        _left_for(*special_shapes.SPLITTING_RULES),
+    ),
+    Stage(
+        "precision",
+        _precision,
+        "Every node that can run in float16 does, and no conversion is undone by the next.",
+        _left_for(half.run_in_half, narrowing.cancel_round_trip),
+    ),
+    Stage(
+        "kernels",
+        _kernels,
+        "No mean, softmax or linear has a shape for which XNNPACK is slow.",
+        _left_for(*special_shapes.SLOW_SHAPE_RULES),
+    ),
+    Stage(
+        "legalize",
+        _legalize,
+        "Every node is one of XNNPACK's, and packs each constant that it reads.",
+        lifetimes.is_illegal,
+        is_optional=False,
+    ),
 ]
 
 
-def run_passes(
-    outputs: Sequence[Node], inputs: Sequence[Node], optimize: bool, tune: Pass | None, shared: Iterable[int]
-) -> list[Node]:
-    # Equal nodes merge first, so that the rules see how many readers a value really has.
-    outputs = rewrite(outputs, [constant_folding.read_constant], sweeps=1)
-    outputs = rewrite(outputs, [short_copies.gather_columns_as_rows] * optimize + constant_folding.RULES, sweeps=1)
-    if optimize:
-        outputs = constant_folding.mark_shared_filters(outputs, shared)
-        outputs = rewrite(outputs, SIMPLIFY)
-        outputs = rewrite(outputs, [*SIMPLIFY, *kernels.EARLY_RULES, attend_in_blocks])
-        outputs = rewrite(outputs, _NARROW)
-        outputs = rewrite(outputs, [*SIMPLIFY, *kernels.LATE_RULES, *short_copies.LATE_RULES])
-        # Alone, since splitting a sliced linear would undo it.
-        outputs = rewrite(outputs, [kernels.avoid_narrow_kernel], sweeps=1)
-    return finish(tune(outputs) if tune else outputs, inputs)
-
-
-def tidy(outputs: Sequence[Node]) -> list[Node]:
-    """Merges the slices and pads that tuning's candidates make one axis at a time."""
-    return rewrite(outputs, [copies.merge_reshapes, copies.merge_slices, copies.merge_pads])
-
-
-def finish(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
-    """The passes that every graph needs."""
-    outputs = rewrite(outputs, [*constant_folding.RULES, *legalization.RULES])
-    return rewrite(make_constants_at_run_time(outputs, inputs), [], sweeps=1)
+def lowered(outputs: Sequence[Node], job: Job, write: Callable[[Sequence[Node]], Result]) -> Result:
+    """`write` of the graph after the stages. If that fails, optional stages are left out until it does not."""
+    optional = [stage.name for stage in STAGES if stage.is_optional]
+    attempts = [[], *([name] for name in reversed(optional)), optional] if job.context.options.optimize else [optional]
+    faults: list[Exception] = []
+    for skipped in attempts:
+        try:
+            graph = outputs
+            for stage in STAGES:
+                graph = graph if stage.name in skipped else stage.checked(graph, job)
+            result = write(graph)
+        except Exception as error:
+            faults.append(error)
+            continue
+        if faults:
+            warn_of_fault(f"A delegate was lowered without {', '.join(skipped)}, and may be slower", faults[0])
+        return result
+    raise faults[0]

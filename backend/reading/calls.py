@@ -1,4 +1,4 @@
-"""An FX node with its arguments bound to the operator's schema. Nothing else reads `node.args`."""
+"""An FX node with its arguments bound to the operator's schema."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Chooses among equivalent lowerings by timing them on this CPU."""
+"""Times a layer's lowerings on this CPU, and remembers the results."""

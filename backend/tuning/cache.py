@@ -13,11 +13,10 @@ from pathlib import Path
 
 import cpuinfo
 
+from xnnlower.backend.cost.choosing import Timings
 from xnnlower.runtime.library import build_id
 
 VERSION = 1
-# Candidate -> milliseconds. Candidates that were numerically unsound are left out.
-Timings = dict[str, float]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from xnnlower.backend.errors import InternalErrorWarning
     from xnnlower.partitioner.partitioner import (
         XnnpackDynamicallyQuantizedPartitioner,
         XnnpackFloatingPointPartitioner,
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     )
     from xnnlower.partitioner.report import Refusal
     from xnnlower.partitioner.selection import ConfigPrecisionType
-    from xnnlower.partitioner.trial import InternalErrorWarning
 
 __all__ = [
     "ConfigPrecisionType",
@@ -26,7 +26,11 @@ __all__ = [
     "XnnpackPartitioner",
     "XnnpackQuantizedPartitioner",
 ]
-_HOMES = {"ConfigPrecisionType": "selection", "InternalErrorWarning": "trial", "Refusal": "report"}
+_HOMES = {
+    "ConfigPrecisionType": "partitioner.selection",
+    "InternalErrorWarning": "backend.errors",
+    "Refusal": "partitioner.report",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -37,4 +41,4 @@ def __getattr__(name: str) -> Any:
     from xnnlower.versions import require_supported_executorch
 
     require_supported_executorch()
-    return getattr(importlib.import_module(f"xnnlower.partitioner.{_HOMES.get(name, 'partitioner')}"), name)
+    return getattr(importlib.import_module(f"xnnlower.{_HOMES.get(name, 'partitioner.partitioner')}"), name)

@@ -5,6 +5,7 @@ A case is a function that returns the value in the middle of the pattern, and th
 
 import collections
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -12,8 +13,7 @@ from torch.nn import functional as F
 
 from tests.backend.test_quantization import decomposed, fake_quantized
 from tests.lowering import check
-from xnnlower.backend.passes import rewriter
-from xnnlower.backend.passes import stages as pipeline
+from xnnlower.backend.passes import rewriter, stages  # noqa: F401  (stages imports every rule)
 
 generator = torch.Generator().manual_seed(0)
 
@@ -55,6 +55,7 @@ class Case:
     shape: tuple = (1, 8, 8, 8)
     tolerance: float = 1e-5
     dtype: torch.dtype = torch.float32
+    dynamic: tuple = ()
 
 
 CASES = {
@@ -115,6 +116,18 @@ CASES = {
     "quantize_single_input": Case(lambda x: q(x).tanh(), lambda y: q(y, 0.01), tolerance=3e-2),
     "quantize_dynamically_later": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
     "quantize_layer_dynamically": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
+    "read_constant": Case(torch.tanh, lambda y: y * VECTOR, True),
+    "fold_constant": Case(torch.tanh, lambda y: F.batch_norm(y, VECTOR, VECTOR.abs()), True),
+    "fold_filter": Case(torch.tanh, lambda y: F.linear(y, VECTOR.expand(9000, 8)), True, (2, 8)),
+    "gather_by_slices": Case(torch.tanh, lambda y: y.flip(1), True),
+    "keep_in_float": Case(dynamic, torch.tanh, True, tolerance=3e-2),
+    "widen_filter_of_float_convolution": Case(torch.tanh, lambda y: F.conv2d(y, quantized_filter()), True),
+    "weight_only_linear": Case(torch.tanh, lambda y: F.linear(y, quantized_filter()[..., 0, 0], VECTOR), True),
+    "change_rank_without_reshape": Case(torch.tanh, lambda y: y[0], True, dynamic=(2, 3)),
+    "read_right_factor_transposed": Case(torch.tanh, lambda y: y @ convolved(F.pad(y, [1] * 4)), True),
+    "pad_apart_from_half": Case(
+        torch.tanh, lambda y: F.pad(y, (1, 0), value=2), True, tolerance=1e-2, dtype=torch.half
+    ),
 }
 
 
@@ -122,18 +135,13 @@ CASES = {
 def fired(monkeypatch):
     counts = collections.Counter()
 
-    def counted(rule):
-        def apply(node, readers):
-            result = rule.apply(node, readers)
-            counts[rule.apply.__name__] += result is not None
-            return result
+    class CountingSweep(rewriter._Sweep):
+        def run(self):
+            outputs = super().run()
+            counts.update(self.fired)
+            return outputs
 
-        return rewriter.Rule(rule.ops, apply)
-
-    def rewrite(outputs, rules, **options):
-        return rewriter.rewrite(outputs, list(map(counted, rules)), **options)
-
-    monkeypatch.setattr(pipeline, "rewrite", rewrite)
+    monkeypatch.setattr(rewriter, "_Sweep", CountingSweep)
     return counts
 
 
@@ -141,11 +149,18 @@ def fired(monkeypatch):
 def test_rule(name, fired):
     case = CASES[name]
     x = torch.randn(case.shape, dtype=case.dtype)
-    check(lambda x: case.second(case.first(x)), x, tolerance=case.tolerance)
+    options = {"tolerance": case.tolerance, "dynamic": [dict.fromkeys(case.dynamic, torch.export.Dim.AUTO)]}
+    check(lambda x: case.second(case.first(x)), x, **options)
     assert fired[name]
     fired.clear()
-    check(lambda x: (middle := case.first(x), case.second(middle)), x, tolerance=case.tolerance)
+    check(lambda x: (middle := case.first(x), case.second(middle)), x, **options)
     assert case.shared_too or not fired[name]
+
+
+def test_every_rule_has_a_case():
+    modules = [module for name, module in sys.modules.items() if name.startswith("xnnlower.backend.passes")]
+    rules = [each for module in modules for each in vars(module).values() if isinstance(each, rewriter.Rule)]
+    assert {rule.apply.__name__ for rule in rules} == set(CASES)
 
 
 def test_equal_nodes_merge_and_unread_ones_go():

@@ -5,8 +5,11 @@ import torch
 from torch import nn
 
 from tests.lowering import Model, check, export, lower
-from xnnlower.backend.tuning import tuner
-from xnnlower.backend.tuning.measuring import TOLERANCE
+from xnnlower.backend.cost import choosing
+from xnnlower.backend.tuning import measuring
+
+# Winograd F(4, 3) rounds about ten times as much as a direct convolution.
+TOLERANCE = 2e-5
 
 
 def layers():
@@ -34,13 +37,13 @@ def cache(tmp_path):
 
 def favour(monkeypatch, name):
     """Stands in for the clock, which no test may depend on."""
-    monkeypatch.setattr(tuner, "measure", lambda built, *_: {each: 1.0 if each == name else 9.0 for each in built})
+    monkeypatch.setattr(measuring, "measure", lambda built, *_: {each: 1.0 if each == name else 9.0 for each in built})
 
 
-@pytest.mark.parametrize("name", tuner.CANDIDATES)
+@pytest.mark.parametrize("name", choosing.CANDIDATES)
 def test_every_candidate_matches_eager(name, monkeypatch, cache):
     favour(monkeypatch, name)
-    monkeypatch.setattr(tuner, "_MOST_GROWTH", 10)
+    monkeypatch.setattr(choosing, "_MOST_GROWTH", 10)
     model, dynamic = layers(), [{0: torch.export.Dim("batch", max=3)}]
     options = {"dynamic": dynamic, "others": [(image(1),), (image(3),)], "tolerance": TOLERANCE}
     tuned = check(model, image(), tune=True, tuning_cache=cache, **options)
@@ -56,13 +59,13 @@ def test_file_growth_is_limited(monkeypatch, cache):
 
 
 def test_a_candidate_that_is_barely_ahead_is_not_taken(monkeypatch, cache):
-    monkeypatch.setattr(tuner, "measure", lambda *_: {"direct": 1.0, "one product": 0.97})
+    monkeypatch.setattr(measuring, "measure", lambda *_: {"direct": 1.0, "one product": 0.97})
     assert lower(export(nn.Conv2d(32, 32, 3), [image()]), tune=True, tuning_cache=cache).ops["Conv2d"] == 1
 
 
 def test_an_unsound_candidate_is_dropped(monkeypatch, cache):
-    wrong = tuner.Candidate(tuner.Op.Conv2d, lambda layer: layer.but(inputs=layer.inputs[:2]))
-    monkeypatch.setitem(tuner.CANDIDATES, "without bias", wrong)
+    wrong = choosing.Candidate(choosing.Op.Conv2d, lambda layer: layer.but(inputs=layer.inputs[:2]))
+    monkeypatch.setitem(choosing.CANDIDATES, "without bias", wrong)
     check(nn.Conv2d(32, 32, 3), image(), tune=True, tuning_cache=cache, tolerance=TOLERANCE)
     assert "one product" in cache.read_text()
     assert "without bias" not in cache.read_text()
@@ -71,7 +74,7 @@ def test_an_unsound_candidate_is_dropped(monkeypatch, cache):
 def test_second_export_measures_nothing_and_gives_the_same_bytes(monkeypatch, cache):
     program = export(layers(), [image()])
     first = lower(program, tune=True, tuning_cache=cache)
-    monkeypatch.setattr(tuner, "measure", lambda *_: pytest.fail("measured again"))
+    monkeypatch.setattr(measuring, "measure", lambda *_: pytest.fail("measured again"))
     assert lower(program, tune=True, tuning_cache=cache).pte == first.pte
     with pytest.raises(pytest.fail.Exception):
         lower(program, tune=True, tuning_cache=cache, threads=2)
@@ -97,3 +100,11 @@ def test_newer_cache_is_left_alone(monkeypatch, tmp_path):
     with pytest.warns(UserWarning, match="newer"):
         lower(export(nn.Conv2d(32, 32, 3), [image()]), tune=True, tuning_cache=cache)
     assert cache.read_text() == '{"version": 2}'
+
+
+def test_progress_goes_to_the_caller_alone(monkeypatch, cache, capfd):
+    favour(monkeypatch, "direct")
+    steps = []
+    lower(export(nn.Conv2d(32, 32, 3), [image()]), tune=True, tuning_cache=cache, progress=steps.append)
+    assert [step.split()[:2] for step in steps] == [["Tuning", "Conv2d"]]
+    assert capfd.readouterr() == ("", "")

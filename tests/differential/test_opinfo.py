@@ -1,4 +1,4 @@
-"""PyTorch's own samples for the operators that we claim: each is delegated and right, or declined with a reason.
+"""PyTorch's own samples for the operators that we claim: each is delegated and right, or declined for a known reason.
 
 A spread of each operator's samples runs by default, and `--all-samples` runs up to 200.
 """
@@ -28,8 +28,8 @@ scaled_dot_product_attention silu softplus
 """
 NAMES = [*TORCH.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
 SAMPLES = 4
-# A lone view gets no delegate, and the samples of pow all have tensor exponents.
-ALWAYS_DECLINED = {"clone", "reshape", "squeeze", "unsqueeze", "pow"}
+# The only reasons for which a sample may be declined.
+EXCUSES = {}
 
 
 @functools.cache
@@ -79,10 +79,10 @@ def edge_of(samples):
     return to_edge(program, compile_config=EdgeCompileConfig(**UNCHECKED, preserve_ops=preserved)), model, inputs
 
 
-def without_declined(samples, edge):
+def without_declined(samples, edge, excuses):
     partitioner, program = XnnpackPartitioner(), edge.exported_program()
     partitioner.partition(program)
-    assert all(refusal.reason for refusal in partitioner.report)
+    assert [str(refusal) for refusal in partitioner.report if not any(text in refusal.reason for text in excuses)] == []
     tainted = {refusal.node for refusal in partitioner.report}
     for node in program.graph.nodes:
         node.meta.pop("delegation_tag", None)
@@ -92,17 +92,15 @@ def without_declined(samples, edge):
     return [sample for sample in samples if not tainted & {next(outputs).name for _ in sample(*sample.inputs)}]
 
 
-def check_samples(samples):
-    """Returns how many were delegated."""
+def check_samples(samples, excuses):
     edge, model, inputs = edge_of(samples)
-    delegated = without_declined(samples, edge)
+    delegated = without_declined(samples, edge, excuses)
     if len(delegated) < len(samples):
-        return check_samples(delegated) if delegated else 0
+        return delegated and check_samples(delegated, ())
     lowered = summarize(edge.to_backend(XnnpackPartitioner()))
     assert not lowered.outside
     for run in (load_stock(lowered.pte), load_ours(lowered.pte)):
         assert_matches(run(*inputs), model(*inputs), 2e-5)
-    return len(samples)
 
 
 @pytest.mark.filterwarnings("ignore:xnnlower delegated nothing")
@@ -114,5 +112,5 @@ def test_samples(name, request):
     assert samples
     limit = 200 if request.config.getoption("--all-samples") else SAMPLES
     samples = samples[:: -(-len(samples) // limit)]
-    delegated = sum(check_samples(samples[start : start + 20]) for start in range(0, len(samples), 20))
-    assert delegated or name in ALWAYS_DECLINED
+    for start in range(0, len(samples), 20):
+        check_samples(samples[start : start + 20], EXCUSES.get(name, ()))

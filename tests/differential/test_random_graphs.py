@@ -33,14 +33,20 @@ def test_found_graphs(name):
     judge([FOUND[name]])
 
 
+def unjudged(batch):
+    try:
+        judge(batch)
+    except NotOurs:
+        return 1 if len(batch) == 1 else sum(unjudged([description]) for description in batch)
+    return 0
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_random_graphs(seed):
-    judged = 0
-    for batch in batches(draw(seed, 24)):
-        with contextlib.suppress(NotOurs):
-            judge(batch)
-            judged += len(batch)
-    assert judged >= 12
+    drawn = draw(seed, 24)
+    assert len(drawn) == 24
+    # About one graph in a hundred fails on ExecuTorch without us.
+    assert sum(map(unjudged, batches(drawn))) <= 1
 
 
 def test_a_planted_fault_is_found(monkeypatch):

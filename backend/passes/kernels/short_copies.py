@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import Node, Virtual
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.sizes import count_varying, example, product
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.passes.simplify.constant_folding import index_runs
@@ -60,4 +61,4 @@ def take_column_by_transposing(node: Node, readers: Readers) -> Node | None:
     return _back(nodes.narrow(_columns_first(source, axis), 0, node.params.offsets[axis], 1), node)
 
 
-LATE_RULES = [interleave_by_transposing, take_column_by_transposing]
+RULES = [interleave_by_transposing, take_column_by_transposing]

@@ -2,45 +2,35 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 
 import torch
-from torch.nn import functional
 
 from xnnlower.backend.builder.products import linear
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import slides_of, window_fields
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, HALF, Node
-from xnnlower.backend.ir.operands import bias_of, channel_operand, filter_of
-from xnnlower.backend.ir.sizes import Shape, Varying, count_varying, example, example_shape, product
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT, HALF
+from xnnlower.backend.ir.layers import (
+    MOST_DEPTHWISE_TAPS,
+    OUTPUT_TILE,
+    averaging_convolution,
+    channel_operand,
+    depthwise,
+    filter_of,
+    sum_of_parts,
+    with_bias_of,
+    with_padded_outputs,
+    with_weights,
+)
+from xnnlower.backend.ir.sizes import Varying, count_varying, example, example_shape, product
 from xnnlower.backend.ir.weights import SMALL, Weights
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.passes.simplify.copies import unwound
-from xnnlower.backend.passes.simplify.weight_folding import sum_of_parts, with_weights
-from xnnlower.serialization.graph import Convolution, Op
+from xnnlower.serialization.graph import Op
 
-# XNNPACK's depthwise kernels end here, on Arm too. Larger filters run as one tiny convolution for each channel.
-MOST_DEPTHWISE_TAPS = 25
-OUTPUT_TILE = 16
 _FEWEST_PAIRS = 32
-
-
-def depthwise(source: Node, filter: Weights, shape: Shape, **window: int) -> Node:
-    params = Convolution(**window, groups=filter.values.shape[3], group_input_channels=1, group_output_channels=1)
-    return Node(Op.DepthwiseConv2d, (source, nodes.constant(filter)), shape, params)
-
-
-def averaging_convolution(pooling: Node, quantized: bool = False) -> Node | None:
-    """Average pooling without padding of its own, as a depthwise convolution."""
-    window, channels = pooling.params, pooling.shape[3]
-    if window.has_padding or window.taps > MOST_DEPTHWISE_TAPS or isinstance(channels, Varying):
-        return None
-    ones = torch.ones(1, window.kernel_height, window.kernel_width, channels)
-    share = torch.full((1, 1, 1, 1), 1 / window.taps)
-    filter = Weights(ones.to(torch.int8), share) if quantized else Weights(ones * share)
-    return depthwise(pooling.source, filter, pooling.shape, **dataclasses.asdict(window)).but(bounds=pooling.bounds)
 
 
 @rule(Op.AvgPooling2d)
@@ -60,7 +50,7 @@ def scale_and_shift_in_one_pass(node: Node, readers: Readers) -> Node | None:
     if shift is None or scale is None:
         return None
     filter = Weights(scale.reshape(1, 1, 1, -1), None, scaling.inputs[1].params.external_tag)
-    return with_weights(depthwise(scaling.source, filter, node.shape), filter, shift)
+    return with_weights(depthwise(scaling.source, filter), filter, shift)
 
 
 @rule(Op.DepthwiseConv2d)
@@ -88,7 +78,7 @@ def split_large_depthwise(node: Node, readers: Readers) -> Node | None:
         source = nodes.narrow(source, axis, max(-before, 0), size + min(before, 0) + min(after, 0))
         slides[axis - 1] = slide.but(kernel=count, before=max(before, 0), after=max(after, 0))
         rows = filter.moved(functools.partial(torch.narrow, dim=axis, start=first, length=count))
-        parts.append(depthwise(source, rows, node.shape, **window_fields(*slides)))
+        parts.append(depthwise(source, rows, **window_fields(*slides)))
     return sum_of_parts(parts, node) if parts else None
 
 
@@ -109,7 +99,7 @@ def embed_patches_by_linear(node: Node, readers: Readers) -> Node | None:
     length = params.taps * params.group_input_channels
     patches = patches.permute((0, 1, 3, 2, 4, 5)).reshape((batch, rows, columns, length))
     result = linear(patches, Tensor.of(node.inputs[1]).reshape((outputs, length)))
-    result = result.over(result.node.but(inputs=(*result.node.inputs, *node.inputs[2:]), bounds=node.bounds))
+    result = result.over(with_bias_of(node, result.node).but(bounds=node.bounds))
     return result.contiguous()
 
 
@@ -138,19 +128,6 @@ def softmax_of_two_by_sigmoid(node: Node, readers: Readers) -> Node | None:
     return nodes.unary(Op.Sigmoid, differences)
 
 
-def with_padded_outputs(layer: Node) -> Node | None:
-    """A linear with zero rows added up to whole tiles of outputs, and its result cut back."""
-    filter, outputs = filter_of(layer), example(layer.shape[-1])
-    extra = -outputs % OUTPUT_TILE
-    if not extra or filter.scales is not None or filter.shared or layer.type != FLOAT:
-        return None
-    bias = bias_of(layer)
-    wider = layer.but(shape=(*layer.shape[:-1], outputs + extra))
-    filter = filter.moved(lambda values: functional.pad(values, (0, 0, 0, extra)))
-    wider = with_weights(wider, filter, None if bias is None else functional.pad(bias, (0, extra)))
-    return nodes.narrow(wider, layer.rank - 1, 0, outputs)
-
-
 @rule(Op.FullyConnected)
 def avoid_narrow_kernel(node: Node, readers: Readers) -> Node | None:
     """If its last tile would waste over 1% of the outputs, XNNPACK runs the whole linear on a kernel 2 to 4 wide.
@@ -162,11 +139,7 @@ def avoid_narrow_kernel(node: Node, readers: Readers) -> Node | None:
     return with_padded_outputs(node) if is_slow and inputs >= 16 and node.count >= 8 * outputs else None
 
 
-# Before narrowing, so that quantized and float16 layers gain too.
-EARLY_RULES = [embed_patches_by_linear, split_large_depthwise]
-LATE_RULES = [
-    average_padded_image_by_convolution,
-    scale_and_shift_in_one_pass,
-    average_last_axis_by_linear,
-    softmax_of_two_by_sigmoid,
-]
+# These see layers while all are float32, so that quantized and float16 layers gain too.
+SPLITTING_RULES = [embed_patches_by_linear, split_large_depthwise]
+SLOW_SHAPE_RULES = [average_last_axis_by_linear, softmax_of_two_by_sigmoid, avoid_narrow_kernel]
+RULES = [average_padded_image_by_convolution, scale_and_shift_in_one_pass, *SLOW_SHAPE_RULES]

@@ -14,7 +14,8 @@ from xnnlower.backend.builder.elementwise import as_tensor, clamp, minimum, subt
 from xnnlower.backend.builder.logic import select
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, Node, Virtual, in_order, substitute
+from xnnlower.backend.ir.graph import Node, in_order, substitute
+from xnnlower.backend.ir.kinds import FLOAT, Virtual
 from xnnlower.backend.ir.weights import LARGE, SMALL, Weights, without_repeats
 from xnnlower.serialization.graph import WEIGHTED, Op, Slice
 
@@ -23,6 +24,11 @@ def is_packed(reader: Node, position: int) -> bool:
     if reader.op is Op.BatchMatrixMultiply:
         return position == 1 and reader.type == FLOAT
     return reader.op in WEIGHTED and position > 0
+
+
+def is_illegal(node: Node) -> bool:
+    dangles = any(x.op is Virtual.CONSTANT and not is_packed(node, i) for i, x in enumerate(node.inputs))
+    return dangles or not (isinstance(node.op, Op) or node.op in (Virtual.INPUT, Virtual.CONSTANT))
 
 
 def make_constants_at_run_time(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:

@@ -12,11 +12,11 @@ import math
 import torch
 
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, HALF, Node, Virtual
-from xnnlower.backend.ir.operands import filter_of, output_axis
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
+from xnnlower.backend.ir.layers import filter_of, output_axis, sum_of_parts
 from xnnlower.backend.ir.sizes import example
 from xnnlower.backend.passes.rewriter import Readers, rule
-from xnnlower.backend.passes.simplify.weight_folding import sum_of_parts
 from xnnlower.serialization.graph import BINARY, UNARY, WEIGHTED, Op
 
 _HALF = torch.finfo(torch.float16)

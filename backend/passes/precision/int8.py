@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, MOVEMENT, Node, Type, Virtual
-from xnnlower.backend.ir.operands import bias_of, filter_of, is_widening, output_axis
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT, MOVEMENT, Type, Virtual
+from xnnlower.backend.ir.layers import averaging_convolution, bias_of, filter_of, is_widening, output_axis
 from xnnlower.backend.ir.weights import Weights
-from xnnlower.backend.passes.kernels.special_shapes import averaging_convolution
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import UNARY, WEIGHTED, Datatype, Op, PerTensor, PerToken
 

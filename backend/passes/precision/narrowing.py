@@ -9,8 +9,9 @@ from __future__ import annotations
 import torch
 
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, HALF, MOVEMENT, Node, Type
-from xnnlower.backend.ir.operands import is_widening
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT, HALF, MOVEMENT, Type
+from xnnlower.backend.ir.layers import is_widening
 from xnnlower.backend.ir.sizes import count_varying
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Datatype, Op, PerTensor

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, Node, Virtual
-from xnnlower.backend.ir.operands import constant_of, scalar_of
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT, Virtual
+from xnnlower.backend.ir.layers import constant_of, scalar_of
 from xnnlower.backend.ir.weights import Weights, without_repeats
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import BINARY, WEIGHTED, Bounds, Op
@@ -77,6 +80,11 @@ def cancel_negations(node: Node, readers: Readers) -> Node | None:
     return node.source.source if node.source.op is Op.Negate else None
 
 
+def _is_moderate(factors: torch.Tensor) -> bool:
+    """Whether they are far from overflow and underflow, where the order of multiplications would matter."""
+    return bool(((factors.abs() > 2**-64) & (factors.abs() < 2.0**64)).all())
+
+
 @rule(Op.Multiply)
 def merge_factors(node: Node, readers: Readers) -> Node | None:
     inner = node.source
@@ -86,9 +94,7 @@ def merge_factors(node: Node, readers: Readers) -> Node | None:
     if first is None or second is None or min(first.numel(), second.numel()) > 1:
         return None
     both = first * second
-    # Masks overflow to infinity on purpose, in two steps.
-    moderate = bool(((both.abs() > 2**-64) & (both.abs() < 2.0**64)).all())
-    return node.but(inputs=(inner.source, nodes.constant(both))) if moderate else None
+    return node.but(inputs=(inner.source, nodes.constant(both))) if _is_moderate(both) else None
 
 
 @rule(Op.Multiply)
@@ -109,8 +115,9 @@ def divide_product_by_multiplying(node: Node, readers: Readers) -> Node | None:
     divisor = constant_of(node.inputs[1])
     if divisor is None or node.source.op not in (*WEIGHTED, Op.BatchMatrixMultiply) or node.type != FLOAT:
         return None
-    moderate = bool(((divisor.abs() > 2**-64) & (divisor.abs() < 2.0**64)).all())
-    return node.but(op=Op.Multiply, inputs=(node.source, nodes.constant(1 / divisor))) if moderate else None
+    return (
+        node.but(op=Op.Multiply, inputs=(node.source, nodes.constant(1 / divisor))) if _is_moderate(divisor) else None
+    )
 
 
 @rule(Op.Div)

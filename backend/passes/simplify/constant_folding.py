@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 
 from xnnlower.backend.builder.movement import runs_of
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.evaluation import evaluate
-from xnnlower.backend.ir.graph import Node, Virtual, in_order, substitute
-from xnnlower.backend.ir.operands import filter_of
+from xnnlower.backend.ir.graph import Node, evaluate, in_order, substitute
+from xnnlower.backend.ir.kinds import Virtual
+from xnnlower.backend.ir.layers import filter_of
 from xnnlower.backend.ir.sizes import example
 from xnnlower.backend.ir.weights import LARGE, SMALL
 from xnnlower.backend.passes.rewriter import Readers, rule

@@ -7,11 +7,11 @@ import operator
 
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, Node, in_order
-from xnnlower.backend.ir.operands import bias_of, filter_of
+from xnnlower.backend.ir.graph import Node, in_order
+from xnnlower.backend.ir.kinds import FLOAT
+from xnnlower.backend.ir.layers import OUTPUT_TILE, bias_of, filter_of, with_weights
 from xnnlower.backend.ir.sizes import count_varying, example
 from xnnlower.backend.passes.rewriter import Readers, rule
-from xnnlower.backend.passes.simplify.weight_folding import with_weights
 from xnnlower.serialization.graph import BINARY, CONCATENATE_BY_COUNT, CONCATENATIONS, Op, Slice
 
 
@@ -128,6 +128,12 @@ def rejoin_adjacent_slices(node: Node, readers: Readers) -> Node | None:
     return None
 
 
+def _drops_padding(cut: Node) -> bool:
+    """Whether the slice only drops what fills the last tile of outputs, which the kernel computes anyway."""
+    kept = example(cut.shape[-1])
+    return cut.source.shape[-1] == kept + -kept % OUTPUT_TILE and cut.params.offsets[-1] == 0
+
+
 @rule(Op.StaticSlice)
 def split_fused_linear(node: Node, readers: Readers) -> Node | None:
     """A linear whose columns are only ever sliced apart, as in fused attention, becomes one linear for each slice."""
@@ -139,7 +145,7 @@ def split_fused_linear(node: Node, readers: Readers) -> Node | None:
     if _cuts(node) != [last] or not all(cut and cut.op is Op.StaticSlice for cut in slices):
         return None
     width = example(node.shape[last])
-    if sum(cut.count for cut in slices if cut) > layer.count or width < 32:
+    if sum(cut.count for cut in slices if cut) > layer.count or width < 32 or _drops_padding(node):
         return None
     rows = slice(node.params.offsets[last], node.params.offsets[last] + width)
     bias = bias_of(layer)
@@ -147,13 +153,13 @@ def split_fused_linear(node: Node, readers: Readers) -> Node | None:
     return with_weights(layer.but(shape=node.shape), filter, None if bias is None else bias[rows])
 
 
+MERGING_RULES = [merge_reshapes, merge_slices]
 # These hold for every type, so they also run between quantized nodes.
 RULES = [
-    merge_reshapes,
+    *MERGING_RULES,
+    merge_pads,
     broadcast_instead_of_reshaping,
     merge_transposes,
-    merge_slices,
-    merge_pads,
     slice_inside_one_part,
     flatten_concatenations,
     rejoin_adjacent_slices,

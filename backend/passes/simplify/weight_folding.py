@@ -3,25 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Sequence
-
-import torch
 
 from xnnlower.backend.builder.windows import slides_of, window_fields
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import FLOAT, Node
-from xnnlower.backend.ir.operands import bias_of, channel_operand, filter_of, output_axis
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT
+from xnnlower.backend.ir.layers import bias_of, channel_operand, filter_of, finished, output_axis, with_weights
 from xnnlower.backend.ir.sizes import replaced
-from xnnlower.backend.ir.weights import Weights, all_finite
+from xnnlower.backend.ir.weights import all_finite
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import WEIGHTED, Op
-
-
-def with_weights(node: Node, filter: Weights, bias: torch.Tensor | None, folded: Node | None = None) -> Node:
-    biases = () if bias is None else (nodes.constant(Weights(bias.contiguous(), None, filter.external_tag)),)
-    origins = node.origins + (folded.origins if folded else ())
-    return node.but(inputs=(node.source, nodes.constant(filter), *biases), origins=origins)
 
 
 def _is_open(node: Node, readers: Readers) -> bool:
@@ -121,20 +112,6 @@ def narrow_channels_before_pooling(node: Node, readers: Readers) -> Node | None:
     if padding:
         result = nodes.pad(result, padding.params.pre_paddings, padding.params.post_paddings)
     return finished(pooling.reading(result, shape=node.shape), node)
-
-
-def sum_of_parts(parts: Sequence[Node], layer: Node) -> Node:
-    """`layer`, from layers that each have a part of its filter and neither its bias nor its bounds."""
-    first = parts[0].but(inputs=(*parts[0].inputs, *layer.inputs[2:]))
-    total = functools.reduce(functools.partial(nodes.binary, Op.Add), parts[1:], first)
-    return finished(total, layer.but(inputs=layer.inputs[:2]))
-
-
-def finished(result: Node, layer: Node) -> Node:
-    """`result` with the bias and bounds of `layer`, as nodes of their own."""
-    if len(layer.inputs) > 2:
-        result = nodes.binary(Op.Add, result, layer.inputs[2])
-    return nodes.unary(Op.Clamp, result, bounds=layer.bounds) if layer.bounds else result
 
 
 RULES = [

@@ -6,22 +6,19 @@ import collections
 import dataclasses
 import functools
 import math
-import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
-
-from rich.console import Console
-from rich.progress import track
 
 from xnnlower.backend.cost import unrolling, winograd
-from xnnlower.backend.ir.graph import FLOAT, Node, Virtual, in_order, substitute
-from xnnlower.backend.ir.operands import filter_of
+from xnnlower.backend.ir.graph import Node, in_order, substitute
+from xnnlower.backend.ir.kinds import FLOAT, Virtual
+from xnnlower.backend.ir.layers import OUTPUT_TILE, filter_of, with_padded_outputs
 from xnnlower.backend.ir.sizes import count_varying, example, example_shape
-from xnnlower.backend.passes.kernels.special_shapes import OUTPUT_TILE, with_padded_outputs
-from xnnlower.backend.passes.stages import tidy
-from xnnlower.backend.tuning.cache import Cache, Timings
-from xnnlower.backend.tuning.measuring import measure
 from xnnlower.serialization.graph import Op
+
+# Candidate -> milliseconds. Candidates that were numerically unsound are left out.
+Timings = dict[str, float]
+# Takes a text that is equal for layers of equal cost, and a function that builds the layer's candidates.
+Measurer = Callable[[str, Callable[[], dict[str, Node]]], Timings]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,22 +64,14 @@ _MOST_GROWTH = 1.0
 _BYTES_PER_MILLISECOND = 2e7
 
 
-def tune(outputs: Sequence[Node], threads: int, path: Path) -> list[Node]:
+def with_fastest_layers(outputs: Sequence[Node], measurer: Measurer) -> list[Node]:
     order = in_order(outputs)
     kinds = collections.defaultdict(list)
     for node in filter(_is_tunable, order):
         kinds[_kind(node)].append(node)
-    if not kinds:
-        return list(outputs)
-    cache = Cache(path, threads)
-    unknown = [kind for kind in kinds if cache.get(kind) is None]
-    console = Console(stderr=True)
-    for kind in (
-        track(unknown, "Tuning", console=console, transient=True) if unknown and sys.stderr.isatty() else unknown
-    ):
-        cache.put(kind, _timings(kinds[kind][0], threads))
+    timings = {kind: measurer(kind, functools.partial(_alternatives, layers[0])) for kind, layers in kinds.items()}
     budget = _MOST_GROWTH * sum(node.params.values.nbytes for node in order if node.op is Virtual.CONSTANT)
-    choices = _choose({layer: cache.get(kind) or {} for kind, layers in kinds.items() for layer in layers}, budget)
+    choices = _choose({layer: timings[kind] for kind, layers in kinds.items() for layer in layers}, budget)
     names = {(_kind(layer), filter_of(layer)): name for layer, name in choices.items()}
 
     def chosen(node: Node) -> Node:
@@ -93,7 +82,7 @@ def tune(outputs: Sequence[Node], threads: int, path: Path) -> list[Node]:
             fresh.origins = node.origins
         return result
 
-    return tidy(substitute(outputs, chosen))
+    return substitute(outputs, chosen)
 
 
 def _is_tunable(node: Node) -> bool:
@@ -114,11 +103,12 @@ def _kind(layer: Node) -> str:
     )
 
 
-def _timings(layer: Node, threads: int) -> Timings:
+def _alternatives(layer: Node) -> dict[str, Node]:
+    """Each reading an input of its own."""
     source = Node(Virtual.INPUT, (), example_shape(layer.source.shape), 0)
     alone = layer.reading(source, shape=example_shape(layer.shape))
     built = {name: candidate.build(alone) for name, candidate in CANDIDATES.items() if candidate.op is layer.op}
-    return measure({"direct": alone} | {name: node for name, node in built.items() if node}, source, threads)
+    return {"direct": alone} | {name: node for name, node in built.items() if node}
 
 
 def _choose(timings: dict[Node, Timings], budget: float) -> dict[Node, str]:

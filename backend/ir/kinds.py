@@ -1,0 +1,32 @@
+"""The kinds of node and of value that our graph has beside the wire format's."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from xnnlower.serialization.graph import CONCATENATIONS, Datatype, Op, PerTensor, PerToken
+
+
+class Virtual(enum.Enum):
+    """Node kinds that the wire format lacks. Passes replace all but inputs and constants."""
+
+    INPUT = enum.auto()  # params: position in the delegate's argument list
+    CONSTANT = enum.auto()  # params: Weights
+    UNREAD = enum.auto()  # A constant that is not computed yet. params: a function that returns its Weights
+    ZEROS = enum.auto()  # Zeros along one dynamic axis. The emitter finds a tensor to measure them from.
+    GATHER = enum.auto()  # inputs: data, constant indices. params: the axis
+    DEQUANTIZE = enum.auto()  # inputs: constant integers, scales and zero points, one of each for a block
+    DYNAMIC_QUANTIZE = enum.auto()  # Lets a quantized linear or convolution quantize this input at run time.
+
+
+class Type(NamedTuple):
+    datatype: Datatype
+    quantization: PerTensor | PerToken | None = None
+
+
+FLOAT = Type(Datatype.FP32)
+HALF = Type(Datatype.FP16)
+BFLOAT = Type(Datatype.BF16)
+
+MOVEMENT = frozenset({Op.StaticReshape, Op.StaticTranspose, Op.StaticSlice, Op.StaticConstantPad, *CONCATENATIONS})
