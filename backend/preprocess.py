@@ -1,7 +1,5 @@
 """The backend that ExecuTorch calls for each partition."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Collection, Sequence
 from typing import Any

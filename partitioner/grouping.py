@@ -1,7 +1,5 @@
 """Groups claimed nodes into the fewest delegates that leave the graph acyclic."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """The partitioners that users pass to ExecuTorch."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 import weakref

@@ -1,7 +1,5 @@
 """Decides the delegates of one Edge program."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Which operators to keep whole before ExecuTorch decomposes a program."""
 
-from __future__ import annotations
-
 import collections
 
 import torch

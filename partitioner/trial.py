@@ -1,7 +1,5 @@
 """Runs the visitors on shapes alone, so that whatever is claimed also lowers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from torch import fx

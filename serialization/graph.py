@@ -1,7 +1,5 @@
 """The graph that one delegate holds: typed nodes that refer to values by id."""
 
-from __future__ import annotations
-
 import enum
 import math
 from collections.abc import Mapping

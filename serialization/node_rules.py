@@ -1,60 +1,27 @@
 """What a node must satisfy whatever its input shapes: arity, flags, parameters and datatypes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
+from xnnlower.serialization import graph as wire
 from xnnlower.serialization.blob_schema import NODE_LAYOUTS
 from xnnlower.serialization.errors import require
-from xnnlower.serialization.graph import (
-    ALIGN_CORNERS,
-    BINARY,
-    CONCATENATIONS,
-    CONVOLUTIONS,
-    COUNT_BY_CONCATENATE,
-    KEEP_DIMS,
-    MAX_RANK,
-    POOLINGS,
-    SAME_PADDING,
-    TRANSPOSE_WEIGHTS,
-    UNARY,
-    WEIGHTED,
-    ArgMaxPooling,
-    Concatenate,
-    Convolution,
-    Datatype,
-    Elu,
-    LeakyRelu,
-    Node,
-    Op,
-    Pad,
-    Padded,
-    PerChannel,
-    PerTensor,
-    PerToken,
-    Reshape,
-    Resize,
-    Slice,
-    Transpose,
-    Value,
-    Window,
-)
+from xnnlower.serialization.graph import BINARY, UNARY, WEIGHTED, Datatype, Node, Op, Value
 from xnnlower.serialization.limits import MAX_WINDOW_EXTENT
 
 _TRANSIENT_INDIRECTION = 0x20
 _LEGACY_RESIZE = 0x4
 _FLAGS = {
-    Op.FullyConnected: TRANSPOSE_WEIGHTS,
-    Op.BatchMatrixMultiply: TRANSPOSE_WEIGHTS,
-    Op.Conv2d: SAME_PADDING | _TRANSIENT_INDIRECTION,
-    Op.DepthwiseConv2d: SAME_PADDING | _TRANSIENT_INDIRECTION,
-    Op.GlobalAvgPooling2d: KEEP_DIMS,
-    Op.StaticResizeBilinear2D: ALIGN_CORNERS | _LEGACY_RESIZE,
-    # The stock partitioner sets KEEP_DIMS on pooling nodes, where it means nothing.
-    **dict.fromkeys(POOLINGS, SAME_PADDING | KEEP_DIMS),
+    Op.FullyConnected: wire.TRANSPOSE_WEIGHTS,
+    Op.BatchMatrixMultiply: wire.TRANSPOSE_WEIGHTS,
+    Op.Conv2d: wire.SAME_PADDING | _TRANSIENT_INDIRECTION,
+    Op.DepthwiseConv2d: wire.SAME_PADDING | _TRANSIENT_INDIRECTION,
+    Op.GlobalAvgPooling2d: wire.KEEP_DIMS,
+    Op.StaticResizeBilinear2D: wire.ALIGN_CORNERS | _LEGACY_RESIZE,
+    # The stock partitioner sets wire.KEEP_DIMS on pooling nodes, where it means nothing.
+    **dict.fromkeys(wire.POOLINGS, wire.SAME_PADDING | wire.KEEP_DIMS),
 }
-_HONOUR_BOUNDS = WEIGHTED | POOLINGS | {Op.Add, Op.Subtract, Op.Multiply, Op.Div, Op.Clamp, Op.GlobalAvgPooling2d}
+_HONOUR_BOUNDS = WEIGHTED | wire.POOLINGS | {Op.Add, Op.Subtract, Op.Multiply, Op.Div, Op.Clamp, Op.GlobalAvgPooling2d}
 
 _FP32, _FP16, _BF16, _INT32 = Datatype.FP32, Datatype.FP16, Datatype.BF16, Datatype.INT32
 _QINT8, _QUINT8, _QDINT8 = Datatype.QINT8, Datatype.QUINT8, Datatype.QDINT8
@@ -68,7 +35,7 @@ ARGUMENT_DATATYPES = _FLOATS_AND_BYTES | {_BF16, _INT32}
 # Nodes that only move elements, so that quantization must be equal on all sides too.
 _MOVERS = {
     **dict.fromkeys(
-        CONCATENATIONS | {Op.Copy, Op.StaticReshape, Op.StaticSlice, Op.StaticTranspose}, ARGUMENT_DATATYPES
+        wire.CONCATENATIONS | {Op.Copy, Op.StaticReshape, Op.StaticSlice, Op.StaticTranspose}, ARGUMENT_DATATYPES
     ),
     Op.StaticConstantPad: _FLOATS_AND_BYTES | {_BF16},
     Op.StaticResizeBilinear2D: _FLOATS_AND_BYTES,
@@ -120,7 +87,7 @@ _SIGNATURES: dict[Op, _Signatures] = {
 
 def check_arity(node: Node) -> None:
     layout = NODE_LAYOUTS[node.op]
-    most = COUNT_BY_CONCATENATE.get(node.op, len(layout.inputs))
+    most = wire.COUNT_BY_CONCATENATE.get(node.op, len(layout.inputs))
     fewest = most - 1 if node.op in WEIGHTED else most
     require(fewest <= len(node.inputs) <= most, f"it can't take {len(node.inputs)} inputs")
     require(len(node.outputs) == len(layout.outputs), f"it can't have {len(node.outputs)} outputs")
@@ -138,32 +105,32 @@ def check_node(node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) ->
 
 def _check_params(node: Node) -> None:
     match node.params:
-        case Window() as window:
+        case wire.Window() as window:
             _check_window(node, window)
-        case ArgMaxPooling() as window:
+        case wire.ArgMaxPooling() as window:
             _check_paddings(window)
             _check_extents("kernel", window.kernel_height, window.kernel_width)
-        case Resize(new_height, new_width):
+        case wire.Resize(new_height, new_width):
             _check_extents("new size", new_height, new_width)
-            require(node.flags != ALIGN_CORNERS | _LEGACY_RESIZE, "it asks for two ways to place its samples")
-        case Transpose(perm):
+            require(node.flags != wire.ALIGN_CORNERS | _LEGACY_RESIZE, "it asks for two ways to place its samples")
+        case wire.Transpose(perm):
             _check_axes(perm)
             require(sorted(perm) == list(range(len(perm))), f"{list(perm)} is not a permutation")
-        case Reshape(new_shape):
+        case wire.Reshape(new_shape):
             _check_axes(new_shape, fewest=0)
             require(new_shape.count(0) <= 1, "only one size can be inferred")
-        case Slice(first, second) | Pad(first, second):
+        case wire.Slice(first, second) | wire.Pad(first, second):
             _check_axes(first)
             _check_axes(second)
             require(len(first) == len(second), "its parameters differ in rank")
-        case Concatenate(axis):
-            require(0 <= axis < MAX_RANK, f"there is no axis {axis}")
-        case Elu(factor) | LeakyRelu(factor):
+        case wire.Concatenate(axis):
+            require(0 <= axis < wire.MAX_RANK, f"there is no axis {axis}")
+        case wire.Elu(factor) | wire.LeakyRelu(factor):
             require(math.isfinite(factor), f"its factor is {factor}")
 
 
 def _check_axes(numbers: Sequence[int], fewest: int = 1) -> None:
-    require(fewest <= len(numbers) <= MAX_RANK, f"it can't have rank {len(numbers)}")
+    require(fewest <= len(numbers) <= wire.MAX_RANK, f"it can't have rank {len(numbers)}")
     require(all(0 <= number < 2**32 for number in numbers), f"{list(numbers)} does not fit unsigned 32-bit fields")
 
 
@@ -171,12 +138,12 @@ def _check_extents(name: str, *numbers: int, least: int = 1) -> None:
     require(least <= min(numbers) and max(numbers) <= MAX_WINDOW_EXTENT, f"its {name} {numbers} is out of range")
 
 
-def _check_paddings(window: Padded) -> None:
+def _check_paddings(window: wire.Padded) -> None:
     paddings = (window.padding_top, window.padding_right, window.padding_bottom, window.padding_left)
     _check_extents("padding", *paddings, least=0)
 
 
-def _check_window(node: Node, window: Window) -> None:
+def _check_window(node: Node, window: wire.Window) -> None:
     _check_paddings(window)
     _check_extents("kernel", window.kernel_height, window.kernel_width)
     _check_extents("stride", window.stride_height, window.stride_width)
@@ -185,8 +152,8 @@ def _check_window(node: Node, window: Window) -> None:
     else:
         _check_extents("dilation", window.dilation_height, window.dilation_width)
     _check_extents("dilated kernel", window.extent_height, window.extent_width)
-    require(not (node.flags & SAME_PADDING and window.has_padding), "it has both SAME and explicit padding")
-    if not isinstance(window, Convolution):
+    require(not (node.flags & wire.SAME_PADDING and window.has_padding), "it has both SAME and explicit padding")
+    if not isinstance(window, wire.Convolution):
         return
     channels = (window.groups, window.group_input_channels, window.group_output_channels)
     require(min(channels) > 0, "it has no channels")
@@ -226,17 +193,17 @@ def _names(values: Sequence[Value]) -> str:
 def _check_weights(node: Node, inputs: Sequence[Value]) -> None:
     source, weights = inputs[:2]
     if node.op in WEIGHTED and any(value.constant is None for value in inputs[1:]):
-        require(node.op not in CONVOLUTIONS, "its filter and bias must be constants")
+        require(node.op not in wire.CONVOLUTIONS, "its filter and bias must be constants")
         alike = source.datatype in _FLOATS and all(value.datatype is source.datatype for value in inputs)
         require(alike, "a filter or bias that is not constant must have the input's float type")
-    if isinstance(source.quantization, PerToken):
-        axes = 3 if node.op in CONVOLUTIONS else 1
+    if isinstance(source.quantization, wire.PerToken):
+        axes = 3 if node.op in wire.CONVOLUTIONS else 1
         require(source.quantization.num_nonbatch_dims == axes, f"its input must share a scale over {axes} axes")
-    transposed = bool(node.flags & TRANSPOSE_WEIGHTS)
+    transposed = bool(node.flags & wire.TRANSPOSE_WEIGHTS)
     require(not (transposed and weights.datatype in (_QCINT4, _QBINT4)), "a 4-bit filter can't be transposed")
     match weights.quantization:
-        case PerChannel(_, channel_dim):
+        case wire.PerChannel(_, channel_dim):
             axis = 3 if node.op is Op.DepthwiseConv2d else int(transposed)
             require(channel_dim == axis, f"its filter's scales must lie along axis {axis}")
-        case PerTensor(_, zero_point) if weights.datatype is _QINT8:
+        case wire.PerTensor(_, zero_point) if weights.datatype is _QINT8:
             require(zero_point == 0, "a QINT8 filter's zero point must be 0")

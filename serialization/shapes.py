@@ -3,35 +3,13 @@
 The backend uses the same rules on dynamic sizes, which are no ints, but have their arithmetic.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
+from xnnlower.serialization import graph as wire
 from xnnlower.serialization.errors import FormatError, require
-from xnnlower.serialization.graph import (
-    BINARY,
-    CONVOLUTIONS,
-    KEEP_DIMS,
-    SAME_PADDING,
-    TRANSPOSE_WEIGHTS,
-    ArgMaxPooling,
-    Concatenate,
-    Convolution,
-    Datatype,
-    Graph,
-    Node,
-    Op,
-    Pad,
-    Pooling,
-    Reshape,
-    Resize,
-    Shape,
-    Slice,
-    Transpose,
-    Window,
-)
+from xnnlower.serialization.graph import Convolution, Graph, Node, Op, Shape
 from xnnlower.serialization.limits import MAX_ELEMENTS
 
 
@@ -48,7 +26,7 @@ def infer_shapes(graph: Graph, input_shapes: Mapping[int, Sequence[int]] | None 
         try:
             shape = output_shape(node, operands)
             require(fits_element_limit(shape), f"its output {list(shape)} has more than {MAX_ELEMENTS} elements")
-            if node.op in CONVOLUTIONS and graph.values[node.inputs[0]].datatype is Datatype.QDINT8:
+            if node.op in wire.CONVOLUTIONS and graph.values[node.inputs[0]].datatype is wire.Datatype.QDINT8:
                 require(shape[0] > 0, "an empty batch crashes XNNPACK's dynamically quantized convolutions")
         except FormatError as error:
             described = " and ".join(str(list(operand)) for operand in operands)
@@ -67,32 +45,32 @@ def output_shape(node: Node, operands: Sequence[Shape]) -> Shape:
     match node.params:
         case Convolution() as convolution:
             return _convolution(node, convolution, operands)
-        case Pooling() as pooling:
+        case wire.Pooling() as pooling:
             batch, height, width, channels = _image(shape)
             return (batch, *_slide(node, pooling, height, width), channels)
-        case ArgMaxPooling() as pooling:
+        case wire.ArgMaxPooling() as pooling:
             batch, height, width, channels = _image(shape)
             height = (pooling.padding_top + height + pooling.padding_bottom) // pooling.kernel_height
             width = (pooling.padding_left + width + pooling.padding_right) // pooling.kernel_width
             require(height > 0 and width > 0, "the window is larger than the image")
             return (batch, height, width, channels)
-        case Resize(new_height, new_width):
+        case wire.Resize(new_height, new_width):
             batch, _, _, channels = _image(shape)
             return (batch, new_height, new_width, channels)
-        case Transpose(perm):
+        case wire.Transpose(perm):
             require(len(perm) == len(shape), f"the permutation {list(perm)} has another rank")
             return tuple(shape[axis] for axis in perm)
-        case Reshape(new_shape):
+        case wire.Reshape(new_shape):
             return _reshape(shape, new_shape)
-        case Slice(offsets, sizes):
+        case wire.Slice(offsets, sizes):
             require(len(offsets) == len(shape), f"the slice has rank {len(offsets)}")
             return tuple(map(_slice_length, shape, offsets, sizes))
-        case Pad(before, after):
+        case wire.Pad(before, after):
             require(len(before) == len(shape), f"the padding has rank {len(before)}")
             return tuple(map(sum, zip(before, shape, after, strict=True)))
-        case Concatenate(axis):
+        case wire.Concatenate(axis):
             return _concatenate(operands, axis)
-    if node.op in BINARY:
+    if node.op in wire.BINARY:
         return _broadcast(*operands)
     if node.op is Op.FullyConnected:
         return _fully_connected(node, operands)
@@ -100,7 +78,7 @@ def output_shape(node: Node, operands: Sequence[Shape]) -> Shape:
         return _batch_matrix_multiply(node, *operands)
     if node.op is Op.GlobalAvgPooling2d:
         require(len(shape) >= 3, "it needs rank 3 or more")
-        return (*shape[:-3], *((1, 1) if node.flags & KEEP_DIMS else ()), shape[-1])
+        return (*shape[:-3], *((1, 1) if node.flags & wire.KEEP_DIMS else ()), shape[-1])
     if node.op is Op.Softmax:
         require(len(shape) > 0 and shape[-1] != 0, "it needs a last axis that is not empty")
     return shape
@@ -120,8 +98,8 @@ def _image(shape: Shape) -> Shape:
     return shape
 
 
-def _slide(node: Node, window: Window, height: int, width: int) -> tuple[int, int]:
-    if node.flags & SAME_PADDING:
+def _slide(node: Node, window: wire.Window, height: int, width: int) -> tuple[int, int]:
+    if node.flags & wire.SAME_PADDING:
         return (height - 1) // window.stride_height + 1, (width - 1) // window.stride_width + 1
     height += window.padding_top + window.padding_bottom
     width += window.padding_left + window.padding_right
@@ -159,7 +137,7 @@ def _convolution(node: Node, window: Convolution, operands: Sequence[Shape]) -> 
 def _fully_connected(node: Node, operands: Sequence[Shape]) -> Shape:
     shape, filter_shape = operands[:2]
     require(len(filter_shape) == 2 and 0 not in filter_shape, "the filter must be a matrix that is not empty")
-    output_channels, input_channels = filter_shape[::-1] if node.flags & TRANSPOSE_WEIGHTS else filter_shape
+    output_channels, input_channels = filter_shape[::-1] if node.flags & wire.TRANSPOSE_WEIGHTS else filter_shape
     require(shape[-1:] == (input_channels,), f"the input's last axis must be {input_channels}")
     _check_bias(operands, output_channels)
     return (*shape[:-1], output_channels)
@@ -172,7 +150,7 @@ def _check_bias(operands: Sequence[Shape], channels: int) -> None:
 
 def _batch_matrix_multiply(node: Node, left: Shape, right: Shape) -> Shape:
     require(min(len(left), len(right)) >= 2, "it needs rank 2 or more")
-    depth, columns = right[:-3:-1] if node.flags & TRANSPOSE_WEIGHTS else right[-2:]
+    depth, columns = right[:-3:-1] if node.flags & wire.TRANSPOSE_WEIGHTS else right[-2:]
     require(left[-1] == depth, "the inner sizes differ")
     require(0 not in (depth, columns), "the second matrix can't be empty")
     return (*_broadcast(left[:-2], right[:-2]), left[-2], columns)

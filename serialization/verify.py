@@ -1,7 +1,5 @@
 """Checks a whole graph before it is written, and before XNNPACK sees one that was read."""
 
-from __future__ import annotations
-
 from xnnlower.serialization.blob_schema import NO_ID
 from xnnlower.serialization.errors import FormatError, require
 from xnnlower.serialization.graph import WEIGHTED, Datatype, Graph, Node, Op

@@ -1,7 +1,5 @@
 """Brings the operands of one node to a common layout, moving as little data as possible."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Container, Sequence

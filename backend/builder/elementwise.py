@@ -1,7 +1,5 @@
 """Elementwise arithmetic with broadcasting."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

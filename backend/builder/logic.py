@@ -1,15 +1,12 @@
 """Comparisons and selection, which XNNPACK lacks. Inside a delegate, a bool is the float 0 or 1."""
 
-from __future__ import annotations
-
 import math
 
 from xnnlower.backend.builder.elementwise import (
     FLOAT_MAX,
     Operand,
+    binary,
     clamp,
-    maximum,
-    minimum,
     multiply,
     subtract,
     unary,
@@ -43,6 +40,10 @@ def _finite(x: Tensor) -> Tensor:
 
 
 def select(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
-    """Exact for every value but NaN. Multiplying by the condition would turn an infinity into NaN."""
-    gate = multiply(subtract(condition, 0.5), math.inf)
-    return maximum(minimum(if_true, gate), minimum(if_false, unary(Op.Negate, gate)))
+    """Exact for every value, NaN included, since the other branch never meets any arithmetic."""
+    return subtract(subtract(0.0, negated_where(negation(condition), if_false)), negated_where(condition, if_true))
+
+
+def negated_where(condition: Tensor, x: Operand) -> Tensor:
+    """`-x` where the condition holds, and else 0. PReLU multiplies -1 by its slope, but passes +0 whatever that is."""
+    return binary(Op.PReLU, subtract(0.0, condition), x)

@@ -1,7 +1,5 @@
 """Slicing, padding and joining along a logical axis, in the layout that the data already has."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Matrix products and softmax: the nodes that work on the innermost axes."""
 
-from __future__ import annotations
-
 import torch
 
 from xnnlower.backend.builder.alignment import split_alike

@@ -1,7 +1,5 @@
 """Means, sums and maxima over any axes. Reduced axes stay, at size 1."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection
 
@@ -71,9 +69,12 @@ def _mean_in_stages(source: Node) -> Node:
     """`nodes.mean`, with a very long one folded into a square and taken down the columns first."""
     *outer, height, width, channels = source.shape
     count = height * width
-    if isinstance(count, Varying) or isinstance(channels, Varying) or count_varying(outer) > 1:
-        return nodes.mean(source)
-    if count <= _LONGEST_SINGLE_STAGE:
+    if (
+        isinstance(count, Varying)
+        or count <= _LONGEST_SINGLE_STAGE
+        or isinstance(channels, Varying)
+        or count_varying(outer) > 1
+    ):
         return nodes.mean(source)
     columns = 1 << count.bit_length() // 2
     rows, batch = -(-count // columns), product(outer)

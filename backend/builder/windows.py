@@ -52,17 +52,10 @@ def window_fields(height: Slide, width: Slide) -> dict[str, Any]:
 
 
 def slides_of(window: Pooling | Convolution) -> tuple[Slide, Slide]:
-    return (
-        Slide(
-            window.kernel_height,
-            window.stride_height,
-            window.dilation_height,
-            window.padding_top,
-            window.padding_bottom,
-        ),
-        Slide(
-            window.kernel_width, window.stride_width, window.dilation_width, window.padding_left, window.padding_right
-        ),
+    height = window.kernel_height, window.stride_height, window.dilation_height
+    width = window.kernel_width, window.stride_width, window.dilation_width
+    return Slide(*height, window.padding_top, window.padding_bottom), Slide(
+        *width, window.padding_left, window.padding_right
     )
 
 

@@ -1,7 +1,5 @@
 """Replaces each heavy convolution and linear with the fastest of its equivalent lowerings."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

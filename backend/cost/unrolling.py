@@ -1,7 +1,5 @@
 """A convolution as matrix products over copies of its windows."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

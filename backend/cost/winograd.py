@@ -4,8 +4,6 @@ Strided depthwise convolutions transform the input tiles, a matrix product multi
 additions transform back. The matrices are those of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Sequence

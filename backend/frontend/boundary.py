@@ -1,7 +1,5 @@
 """Tensors that enter and leave a delegate: their types and memory order."""
 
-from __future__ import annotations
-
 import torch
 from executorch.exir.tensor import dim_order_from_stride
 from torch import fx

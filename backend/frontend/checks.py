@@ -1,7 +1,5 @@
 """Whether an op config accepts a node. What holds for every operator is checked here, once."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

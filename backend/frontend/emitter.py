@@ -3,8 +3,6 @@
 No constant is read here, so the partitioner's trial on fake weights goes exactly as the real lowering will.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

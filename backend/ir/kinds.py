@@ -1,7 +1,5 @@
 """The kinds of node and of value that our graph has beside the wire format's."""
 
-from __future__ import annotations
-
 import enum
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A node's constant operands, and linears and convolutions rebuilt with others."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence

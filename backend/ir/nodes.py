@@ -1,7 +1,5 @@
 """Single nodes, on stored shapes. Their result shapes follow from XNNPACK's own rules."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A graph as text, one node to a line, for debugging and for the docs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from xnnlower.backend.ir.graph import Node, in_order

@@ -1,7 +1,5 @@
 """Small normalizations that several families of operators share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,19 +1,16 @@
 """Scaled dot-product attention."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 
-from xnnlower.backend.builder.elementwise import FLOAT_MAX, add, binary, clamp, maximum, multiply, subtract
-from xnnlower.backend.builder.logic import is_positive
+from xnnlower.backend.builder.elementwise import FLOAT_MAX, add, clamp, maximum, multiply, subtract
+from xnnlower.backend.builder.logic import is_positive, negated_where
 from xnnlower.backend.builder.movement import repeat_each, static
 from xnnlower.backend.builder.products import matmul, softmax
 from xnnlower.backend.builder.reductions import mean, positions
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.operators.registry import Trait, aten, lowers
-from xnnlower.serialization.graph import Op
 
 
 @lowers(aten.scaled_dot_product_attention.default, traits=Trait.PRESERVED, limits="dropout_p is 0")
@@ -50,18 +47,13 @@ def _prepared(mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """
     mask = mask if mask.rank else mask.unsqueeze(0)
     if dtype != torch.bool:
-        return without_closed_rows(mask)
+        return _without_closed_rows(mask)
     row_is_open = is_positive(mean(mask, [mask.rank - 1]))
-    return _infinite(subtract(row_is_open, mask)), row_is_open
+    return negated_where(subtract(row_is_open, mask), math.inf), row_is_open
 
 
-def without_closed_rows(scores: Tensor) -> tuple[Tensor, Tensor]:
+def _without_closed_rows(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The scores with zeros for each row that is wholly -inf, and 1 for each row that is not."""
     is_open = clamp(add(multiply(scores, 0.5), FLOAT_MAX), 0, 1)
     row_is_open = is_positive(mean(is_open, [scores.rank - 1]))
-    return maximum(scores, _infinite(row_is_open)), row_is_open
-
-
-def _infinite(condition: Tensor) -> Tensor:
-    """-inf for 1 and zero for 0. A product with infinity would make NaN of the zeros, but PReLU leaves them alone."""
-    return binary(Op.PReLU, subtract(0.0, condition), math.inf)
+    return maximum(scores, negated_where(row_is_open, math.inf)), row_is_open

@@ -1,7 +1,5 @@
 """Casts, copies and filled tensors."""
 
-from __future__ import annotations
-
 import executorch.exir.passes.dim_order_ops_registry  # noqa: F401  (defines the dim_order_ops)
 import torch
 

@@ -1,22 +1,17 @@
 """Comparisons, boolean logic and `where`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import fx
 from torch._ops import OpOverload
 
 from xnnlower.backend.builder.elementwise import Operand, maximum, minimum, subtract, unary
 from xnnlower.backend.builder.logic import difference, is_nonzero, is_positive, negation, select
 from xnnlower.backend.builder.reductions import mean
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir import nodes
 from xnnlower.backend.operators.arguments import Result, axes_of
-from xnnlower.backend.operators.attention import without_closed_rows
-from xnnlower.backend.operators.registry import Call, Constraint, Trait, aten, config_of, has_trait, lowers
-from xnnlower.backend.reading.calls import arguments_of, target_of, value_of
+from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
+from xnnlower.backend.reading.calls import value_of
 from xnnlower.serialization.graph import Op
 
 LOGIC = Trait.BOOL_RESULT | Trait.BROADCASTS
@@ -72,65 +67,4 @@ def any_true(x: Tensor, out: Result, dtypes: dict[str, torch.dtype], dim: int | 
     return is_positive(mean(truth, [] if dim == [] else axes_of(x, dim))).reshape(out.shape)
 
 
-# Operators that make NaN out of finite operands, with the operands that can cause it.
-_PARTIAL = {
-    **dict.fromkeys([aten.sqrt.default, aten.rsqrt.default, aten.reciprocal.default], "x"),
-    **dict.fromkeys([aten.log.default, aten.log2.default, aten.log10.default, aten.log1p.default], "x"),
-    **dict.fromkeys([aten._softmax.default, aten._log_softmax.default, aten.pow.Tensor_Scalar], "x"),
-    **dict.fromkeys([aten.div.Tensor, aten.div.Tensor_mode], "other"),
-}
-_NAN_SEARCH_DEPTH = 8
-
-
-def _may_be_nan(node: fx.Node, call: Call, depth: int = _NAN_SEARCH_DEPTH) -> bool:
-    """Whether the elementwise expression behind `node` can be NaN where `where` is meant to hide it."""
-    target = target_of(node)
-    if node in call.constants or not depth or target is None:
-        return False
-    arguments = arguments_of(node)
-    if target in _PARTIAL and not (target is aten.pow.Tensor_Scalar and arguments["exponent"] in range(65)):
-        operand = arguments[_PARTIAL[target]]
-        if (
-            isinstance(operand, fx.Node)
-            and operand not in call.constants
-            and target_of(operand) is not aten.exp.default
-        ):
-            return True
-    elementwise = torch.Tag.pointwise in target.tags or has_trait(node, Trait.MOVES)
-    config = config_of(node)
-    if not elementwise or config is None:
-        return elementwise
-    # An operand that only lends its shape, as to full_like, does not count.
-    shape_only = arguments.get("x") if "x" in config.ignored else None
-    return any(_may_be_nan(source, call, depth - 1) for source in _float_inputs(node) if source is not shape_only)
-
-
-def _float_inputs(node: fx.Node) -> list[fx.Node]:
-    values = ((source, value_of(source)) for source in node.all_input_nodes)
-    return [source for source, value in values if isinstance(value, torch.Tensor) and value.is_floating_point()]
-
-
-def _branches_hold_no_nan(call: Call) -> bool:
-    branches = (node for node in _float_inputs(call.node) if target_of(node) is not aten._softmax.default)
-    return not any(_may_be_nan(branch, call) for branch in branches)
-
-
-_NO_HIDDEN_NAN = Constraint(
-    "neither branch comes from an elementwise expression that can make NaN, such as a root, logarithm or division",
-    _branches_hold_no_nan,
-    "a branch can be NaN where it is not chosen, and XNNPACK cannot drop a NaN on every CPU",
-    "Clamp the operand of the root, logarithm or division instead of masking its result.",
-)
-
-
-@lowers(aten.where.self, traits=LOGIC, constraints=[_NO_HIDDEN_NAN])
-def where(condition: Tensor, x: Operand, other: Operand) -> Tensor:
-    return select(condition, _without_empty_rows(x), _without_empty_rows(other))
-
-
-def _without_empty_rows(branch: Operand) -> Operand:
-    """Attention code selects after softmax to hide the NaN of fully masked rows, so those rows must not be NaN."""
-    if not isinstance(branch, Tensor) or branch.node.op is not Op.Softmax:
-        return branch
-    scores, _ = without_closed_rows(Tensor.of(branch.node.source))
-    return branch.over(nodes.unary(Op.Softmax, scores.contiguous()))
+lowers(aten.where.self, traits=LOGIC)(lambda condition, x, other: select(condition, x, other))

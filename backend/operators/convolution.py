@@ -1,7 +1,5 @@
 """Convolutions in one to three dimensions."""
 
-from __future__ import annotations
-
 from xnnlower.backend.builder.elementwise import add
 from xnnlower.backend.builder.movement import concatenate, pad, static, strided
 from xnnlower.backend.builder.tensor import Tensor

@@ -1,7 +1,5 @@
 """Indexing with constant indices. Reflection and replication padding and most resizing decompose into it."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

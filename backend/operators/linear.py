@@ -1,7 +1,5 @@
 """Matrix products."""
 
-from __future__ import annotations
-
 from xnnlower.backend.builder import products
 from xnnlower.backend.builder.elementwise import add, affine, scaled
 from xnnlower.backend.builder.products import matmul

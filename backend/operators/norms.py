@@ -1,7 +1,5 @@
 """Normalization layers."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from xnnlower.backend.builder.elementwise import add, affine, multiply, reciprocal_sqrt, subtract

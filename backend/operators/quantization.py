@@ -3,8 +3,6 @@
 They become Convert nodes around float operators. The narrowing pass then runs in int8 whatever has a kernel for it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import Any

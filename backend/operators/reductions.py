@@ -1,7 +1,5 @@
 """Means, sums, extremes and variances."""
 
-from __future__ import annotations
-
 import torch
 
 from xnnlower.backend.builder import reductions

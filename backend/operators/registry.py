@@ -1,7 +1,5 @@
 """Op configs: for each operator, its constraints and the visitor that emits it."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

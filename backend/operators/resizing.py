@@ -1,7 +1,5 @@
 """Nearest and linear resizing."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """Slices, joins and padding."""
 
-from __future__ import annotations
-
 import itertools
 
 from xnnlower.backend.builder import movement

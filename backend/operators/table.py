@@ -1,7 +1,5 @@
 """Writes docs/operators.md from the configs: `python -m xnnlower.backend.operators.table > docs/operators.md`."""
 
-from __future__ import annotations
-
 import collections
 
 from xnnlower.backend.operators.registry import CONFIGS, Trait

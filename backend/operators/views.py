@@ -1,7 +1,5 @@
 """Operators that only relabel axes or repeat elements. They emit no node until something reads their result."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

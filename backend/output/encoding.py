@@ -1,7 +1,5 @@
 """Numbers a finished graph's values and nodes for the wire format."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The stored form of a filter and its bias: element type, scales, bytes and key."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,17 +10,8 @@ from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.layers import bias_of, filter_of, output_axis
 from xnnlower.backend.ir.weights import Weights, raw_bytes, spread
 from xnnlower.backend.passes.precision.int8 import channel_scales, fits_int4
-from xnnlower.serialization.graph import (
-    Datatype,
-    Inline,
-    Named,
-    Op,
-    PerChannel,
-    PerGroup,
-    PerTensor,
-    Quantization,
-    Value,
-)
+from xnnlower.serialization import graph as wire
+from xnnlower.serialization.graph import Datatype, Inline, Named, Op, Value
 
 _FLOATS = {torch.float32: Datatype.FP32, torch.float16: Datatype.FP16}
 # Widening this share of the weights is cheaper than giving up the weight cache.
@@ -70,21 +59,24 @@ class Packer:
 
         scales, values = channel_scales(layer), filter.values
         is_int4 = layer.op is Op.FullyConnected and fits_int4(filter)
-        quantization: Quantization
+        quantization: wire.Quantization
         if scales is None:
             blocks = spread(filter.scales, (values.shape[0], filter.scales.shape[1]))
             stored_scales = self._stored(blocks.bfloat16(), "", tag)
-            datatype, quantization = Datatype.QBINT4, PerGroup(stored_scales, 0, values.shape[1] // blocks.shape[1])
+            datatype, quantization = (
+                Datatype.QBINT4,
+                wire.PerGroup(stored_scales, 0, values.shape[1] // blocks.shape[1]),
+            )
         else:
             stored_scales = self._stored(scales, "", tag)
             datatype = Datatype.QCINT4 if is_int4 else Datatype.QCINT8
-            quantization = PerChannel(stored_scales, output_axis(layer))
+            quantization = wire.PerChannel(stored_scales, output_axis(layer))
         use += stored_scales.key if isinstance(stored_scales, Named) else ""
         results = [self._value(datatype, _nibbles(values) if is_int4 else values, values.shape, use, tag, quantization)]
-        if bias is not None and isinstance(source.quantization, PerTensor) and scales is not None:
+        if bias is not None and isinstance(source.quantization, wire.PerTensor) and scales is not None:
             steps = scales * source.quantization.scale
             integers = (bias.double() / steps).round().int()
-            per_channel = PerChannel(self._stored(steps, "", tag), 0)
+            per_channel = wire.PerChannel(self._stored(steps, "", tag), 0)
             results.append(self._value(Datatype.QCINT32, integers, bias.shape, use, tag, per_channel))
         elif bias is not None:
             results.append(self._value(Datatype.FP32, bias, bias.shape, use, tag))
@@ -97,7 +89,7 @@ class Packer:
         shape: torch.Size,
         use: str,
         tag: str | None,
-        quantization: Quantization | None = None,
+        quantization: wire.Quantization | None = None,
     ) -> Value:
         return Value(datatype, tuple(shape), self._stored(data, use, tag), quantization)
 

@@ -4,11 +4,10 @@ A rule builds new nodes and edits none, so it cannot disturb another reader of a
 know whether a rewrite would repeat work.
 """
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from types import ModuleType
 
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
@@ -51,6 +50,11 @@ class Rule:
 
 def rule(*ops: Op | Virtual) -> Callable[[Callable[[Node, Readers], Node | None]], Rule]:
     return lambda apply: Rule(ops, apply)
+
+
+def rules_of(*modules: ModuleType) -> list[Rule]:
+    """In the order in which they are defined, which is the order in which they are tried."""
+    return [each for module in modules for each in vars(module).values() if isinstance(each, Rule)]
 
 
 def rewrite(outputs: Sequence[Node], rules: Sequence[Rule]) -> list[Node]:

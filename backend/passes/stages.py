@@ -1,7 +1,5 @@
 """The stages from the visitors' graph to one that can be written, and the safety net under the optional ones."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
@@ -12,11 +10,12 @@ from xnnlower.backend.errors import warn_of_fault
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.nodes import has_true_shape
-from xnnlower.backend.passes.kernels import attention, short_copies, special_shapes
+from xnnlower.backend.passes.kernels import short_copies, special_shapes
 from xnnlower.backend.passes.legalize import lifetimes, rules
 from xnnlower.backend.passes.precision import half, int8, narrowing
-from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, sweep_once
+from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, sweep_once
 from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, weight_folding
+from xnnlower.backend.passes.split import attention, convolutions
 
 Result = TypeVar("Result")
 
@@ -31,13 +30,16 @@ class Job:
     measurer: Measurer | None = None
 
 
+Run = Callable[[Sequence[Node], Job], list[Node]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Stage:
     name: str
-    run: Callable[[Sequence[Node], Job], list[Node]]
+    run: Run
     postcondition: str
     breaks_it: Callable[[Node], bool]
-    is_optional: bool = True
+    is_optional: bool
 
     def checked(self, outputs: Sequence[Node], job: Job) -> list[Node]:
         results = self.run(outputs, job)
@@ -48,43 +50,18 @@ class Stage:
         return results
 
 
-_SIMPLIFY = [*constant_folding.RULES, *algebra.RULES, *copies.RULES, *weight_folding.RULES]
+STAGES: list[Stage] = []
+_SIMPLIFY = rules_of(constant_folding, algebra, copies, weight_folding)
 
 
-def _read(outputs: Sequence[Node], job: Job) -> list[Node]:
-    # Equal nodes merge first, so that later rules see how many readers a value really has.
-    outputs = sweep_once(outputs, [constant_folding.read_constant])
-    gathers = [short_copies.gather_columns_as_rows] * job.context.options.optimize
-    outputs = sweep_once(outputs, [*gathers, *constant_folding.RULES])
-    return constant_folding.mark_shared_filters(outputs, job.shared_weights)
+def _stage(breaks_it: Callable[[Node], bool], is_optional: bool = True) -> Callable[[Run], Run]:
+    """Adds a function as the next stage. Its docstring is the postcondition."""
 
+    def add(run: Run) -> Run:
+        STAGES.append(Stage(run.__name__, run, run.__doc__ or "", breaks_it, is_optional))
+        return run
 
-def _simplify(outputs: Sequence[Node], job: Job) -> list[Node]:
-    return rewrite(outputs, _SIMPLIFY)
-
-
-def _split(outputs: Sequence[Node], job: Job) -> list[Node]:
-    return rewrite(outputs, [*_SIMPLIFY, *special_shapes.SPLITTING_RULES, attention.attend_in_blocks])
-
-
-def _precision(outputs: Sequence[Node], job: Job) -> list[Node]:
-    fusing = algebra.fuse_clamp, weight_folding.fold_padding_into_convolution
-    return rewrite(outputs, [*constant_folding.RULES, *narrowing.RULES, *half.RULES, *int8.RULES, *fusing])
-
-
-def _kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
-    outputs = rewrite(outputs, [*_SIMPLIFY, *special_shapes.RULES, *short_copies.RULES])
-    return tidied(with_fastest_layers(outputs, job.measurer)) if job.measurer else outputs
-
-
-def tidied(outputs: Sequence[Node]) -> list[Node]:
-    """Merges the slices and pads that a layer's alternatives make one axis at a time."""
-    return rewrite(outputs, [*copies.MERGING_RULES, copies.merge_pads])
-
-
-def _legalize(outputs: Sequence[Node], job: Job) -> list[Node]:
-    outputs = rewrite(outputs, [*constant_folding.RULES, *rules.RULES])
-    return sweep_once(lifetimes.make_constants_at_run_time(outputs, job.inputs))
+    return add
 
 
 def _left_for(*expected: Rule) -> Callable[[Node], bool]:
@@ -92,46 +69,52 @@ def _left_for(*expected: Rule) -> Callable[[Node], bool]:
     return lambda node: any(node.op in each.ops and each.apply(node, Readers()) for each in expected)
 
 
-STAGES = [
-    Stage(
-        "read",
-        _read,
-        "Constants hold their values, and indexing has become slices.",
-        lambda node: node.op in (Virtual.UNREAD, Virtual.GATHER),
-        is_optional=False,
-    ),
-    Stage(
-        "simplify",
-        _simplify,
-        "No arithmetic on constants, no neutral operand, and no reshape of a reshape or slice of a slice.",
-        _left_for(constant_folding.fold_constant, algebra.drop_neutral_operand, *copies.MERGING_RULES),
-    ),
-    Stage(
-        "split",
-        _split,
-        "No depthwise filter or patch convolution is left that smaller or plainer layers can replace.",
-        _left_for(*special_shapes.SPLITTING_RULES),
-    ),
-    Stage(
-        "precision",
-        _precision,
-        "Every node that can run in float16 does, and no conversion is undone by the next.",
-        _left_for(half.run_in_half, narrowing.cancel_round_trip),
-    ),
-    Stage(
-        "kernels",
-        _kernels,
-        "No mean, softmax or linear has a shape for which XNNPACK is slow.",
-        _left_for(*special_shapes.SLOW_SHAPE_RULES),
-    ),
-    Stage(
-        "legalize",
-        _legalize,
-        "Every node is one of XNNPACK's, and packs each constant that it reads.",
-        lifetimes.is_illegal,
-        is_optional=False,
-    ),
-]
+@_stage(lambda node: node.op in (Virtual.UNREAD, Virtual.GATHER), is_optional=False)
+def read(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """Constants hold their values, and indexing has become slices."""
+    # Equal nodes merge first, so that later rules see how many readers a value really has.
+    outputs = sweep_once(outputs, [constant_folding.read_constant])
+    gathers = [short_copies.gather_columns_as_rows] * job.context.options.optimize
+    outputs = sweep_once(outputs, [*gathers, *rules_of(constant_folding)])
+    return constant_folding.mark_shared_filters(outputs, job.shared_weights)
+
+
+@_stage(_left_for(constant_folding.fold_constant, algebra.drop_neutral_operand, copies.merge_reshapes))
+def simplify(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """No arithmetic on constants, no neutral operand, and no reshape of a reshape."""
+    return rewrite(outputs, _SIMPLIFY)
+
+
+@_stage(_left_for(*rules_of(convolutions)))
+def split(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """No depthwise filter or patch convolution is left that smaller or plainer layers can replace."""
+    return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions, attention)])
+
+
+@_stage(_left_for(half.run_in_half, narrowing.cancel_round_trip))
+def precision(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """Every node that can run in float16 does, and no conversion is undone by the next."""
+    fusing = algebra.fuse_clamp, weight_folding.fold_padding_into_convolution
+    return rewrite(outputs, [*rules_of(constant_folding, narrowing, half, int8), *fusing])
+
+
+@_stage(_left_for(special_shapes.average_last_axis_by_linear, special_shapes.softmax_of_two_by_sigmoid))
+def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """No mean or softmax has a shape for which XNNPACK is slow."""
+    outputs = rewrite(outputs, [*_SIMPLIFY, *rules_of(special_shapes, short_copies)])
+    return tidied(with_fastest_layers(outputs, job.measurer)) if job.measurer else outputs
+
+
+@_stage(lifetimes.is_illegal, is_optional=False)
+def legalize(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """Every node is one of XNNPACK's, and packs each constant that it reads."""
+    outputs = rewrite(outputs, rules_of(constant_folding, rules))
+    return sweep_once(lifetimes.make_constants_at_run_time(outputs, job.inputs))
+
+
+def tidied(outputs: Sequence[Node]) -> list[Node]:
+    """Merges the slices and pads that a layer's alternatives make one axis at a time."""
+    return rewrite(outputs, [copies.merge_reshapes, copies.merge_slices, copies.merge_pads])
 
 
 def lowered(outputs: Sequence[Node], job: Job, write: Callable[[Sequence[Node]], Result]) -> Result:

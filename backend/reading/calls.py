@@ -1,7 +1,5 @@
 """An FX node with its arguments bound to the operator's schema."""
 
-from __future__ import annotations
-
 import operator
 import re
 from pathlib import PureWindowsPath

@@ -4,8 +4,6 @@ ExecuTorch's default checks reject these operators before any partitioner runs: 
 have no decomposition to be preserved from. Operators outside the aten namespace pass.
 """
 
-from __future__ import annotations
-
 import torch
 from torch._ops import OpOverload
 

@@ -1,7 +1,5 @@
 """The file that remembers measurements, so that a second export measures nothing."""
 
-from __future__ import annotations
-
 import functools
 import json
 import math

@@ -1,7 +1,5 @@
 """Times the candidates for one layer on our runtime."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
@@ -13,8 +11,9 @@ from xnnlower.backend.cost.choosing import Measurer, Timings
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.sizes import example_shape
 from xnnlower.backend.output.encoding import encode
-from xnnlower.backend.passes.stages import STAGES, Job, tidied
+from xnnlower.backend.passes.stages import Job, legalize, tidied
 from xnnlower.backend.tuning.cache import Cache
+from xnnlower.runtime.accuracy import relative_error
 from xnnlower.runtime.executor import Executor
 from xnnlower.runtime.timing import time_in_turns
 
@@ -46,11 +45,10 @@ def measure(candidates: Mapping[str, Node], context: Context, threads: int) -> T
     with contextlib.ExitStack() as stack:
         executors = {name: stack.enter_context(_executor(node, job, threads)) for name, node in candidates.items()}
         (expected,) = executors["direct"].run([image])
-        allowed = TOLERANCE * np.abs(expected).max()
         sound = {
             name: functools.partial(executor.run, [image])
             for name, executor in executors.items()
-            if name == "direct" or np.abs(executor.run([image])[0] - expected).max() <= allowed
+            if name == "direct" or relative_error(executor.run([image])[0], expected) <= TOLERANCE
         }
         # Taking turns also keeps each from finding its weights in the cache.
         times = time_in_turns(sound, rounds=_FEWEST_ROUNDS, seconds=_SECONDS, warmup=0)
@@ -58,5 +56,5 @@ def measure(candidates: Mapping[str, Node], context: Context, threads: int) -> T
 
 
 def _executor(result: Node, job: Job, threads: int) -> Executor:
-    encoded = encode(STAGES[-1].run(tidied([result]), job), 1)
+    encoded = encode(legalize(tidied([result]), job), 1)
     return Executor(encoded.graph, {key: stored.data for key, stored in encoded.named_data.items()}, threads)

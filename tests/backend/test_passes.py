@@ -159,8 +159,7 @@ def test_rule(name, fired):
 
 def test_every_rule_has_a_case():
     modules = [module for name, module in sys.modules.items() if name.startswith("xnnlower.backend.passes")]
-    rules = [each for module in modules for each in vars(module).values() if isinstance(each, rewriter.Rule)]
-    assert {rule.apply.__name__ for rule in rules} == set(CASES)
+    assert {rule.apply.__name__ for rule in rewriter.rules_of(*modules)} == set(CASES)
 
 
 def test_equal_nodes_merge_and_unread_ones_go():

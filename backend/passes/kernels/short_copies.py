@@ -1,7 +1,5 @@
 """XNNPACK calls memcpy for each stretch that a slice or concatenation copies. For single elements, transposes win."""
 
-from __future__ import annotations
-
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import Virtual
@@ -59,6 +57,3 @@ def take_column_by_transposing(node: Node, readers: Readers) -> Node | None:
     if not _is_innermost_of_many(node, axis):
         return None
     return _back(nodes.narrow(_columns_first(source, axis), 0, node.params.offsets[axis], 1), node)
-
-
-RULES = [interleave_by_transposing, take_column_by_transposing]

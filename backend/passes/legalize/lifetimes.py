@@ -4,8 +4,6 @@ That runtime frees a delegate's constants once it has loaded them, and XNNPACK c
 other constant becomes the filter of a FullyConnected whose input is 1.0, and is made anew at each run.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

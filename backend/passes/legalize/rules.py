@@ -1,7 +1,5 @@
 """Replaces what the wire format or XNNPACK's kernels cannot take. These rules run with optimization off, too."""
 
-from __future__ import annotations
-
 import functools
 
 from xnnlower.backend.ir import nodes
@@ -92,13 +90,3 @@ def pad_apart_from_half(node: Node, readers: Readers) -> Node | None:
     wide = nodes.convert(node.source, FLOAT)
     # XNNPACK would remove a Copy.
     return nodes.convert(node.but(inputs=(nodes.binary(Op.Maximum, wide, wide),), type=FLOAT), node.type)
-
-
-RULES = [
-    pad_apart_from_half,
-    keep_in_float,
-    widen_filter_of_float_convolution,
-    weight_only_linear,
-    change_rank_without_reshape,
-    read_right_factor_transposed,
-]

@@ -3,8 +3,6 @@
 x86 widens float16 to compute. Arm sums products in float16, and takes denormals for zero.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
@@ -73,6 +71,3 @@ def _fits(node: Node) -> bool:
         return True
     peak = node.params.real().abs().nan_to_num(0, 0, 0).max().item()
     return node.params.scales is None and (peak == 0 or _HALF.tiny <= peak <= _HALF.max)
-
-
-RULES = [split_long_sum, run_in_half]

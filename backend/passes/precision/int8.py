@@ -1,7 +1,5 @@
 """Turns a float node between quantized values into one integer node, where XNNPACK has the kernel."""
 
-from __future__ import annotations
-
 import torch
 
 from xnnlower.backend.ir import nodes
@@ -136,13 +134,3 @@ def quantize_layer_dynamically(node: Node, readers: Readers) -> Node | None:
         if not (is_linear and fits_int4(filter) and group % BLOCK_MULTIPLE == 0):
             return None
     return node.reading(nodes.convert(node.source.source, Type(Datatype.QDINT8, PerToken(1 if is_linear else 3))))
-
-
-RULES = [
-    quantize_layer,
-    quantize_arithmetic,
-    clamp_after_quantizing,
-    quantize_single_input,
-    quantize_dynamically_later,
-    quantize_layer_dynamically,
-]

@@ -4,8 +4,6 @@ Visitors compute in float32 between Convert nodes. Widening moves past whatever 
 moves ahead of it, and where the two meet they cancel.
 """
 
-from __future__ import annotations
-
 import torch
 
 from xnnlower.backend.ir import nodes
@@ -58,6 +56,3 @@ def narrow_earlier(node: Node, readers: Readers) -> Node | None:
     if inner.op is Op.StaticConstantPad and not _holds(node.type, inner.params.padding_value):
         return None
     return inner.but(inputs=tuple(nodes.convert(source, node.type) for source in inner.inputs), type=node.type)
-
-
-RULES = [cancel_round_trip, widen_later, narrow_earlier]

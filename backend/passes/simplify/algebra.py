@@ -1,7 +1,5 @@
 """Simplifies elementwise nodes."""
 
-from __future__ import annotations
-
 import math
 
 import torch
@@ -131,19 +129,3 @@ def recognize_hardswish(node: Node, readers: Readers) -> Node | None:
         return None
     matches = gate.source.source is x and scalar_of(gate.source.inputs[1]) == 3 and x.shape == node.shape
     return nodes.unary(Op.Hardswish, x) if matches else None
-
-
-RULES = [
-    constant_last,
-    subtract_as_add,
-    shrink_repeated_constant,
-    drop_neutral_operand,
-    limit_as_clamp,
-    fuse_clamp,
-    square,
-    cancel_negations,
-    merge_factors,
-    move_scalar_toward_weights,
-    divide_product_by_multiplying,
-    recognize_hardswish,
-]

@@ -1,7 +1,5 @@
 """Computes at export what depends on no input."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -70,6 +68,3 @@ def mark_shared_filters(outputs: Sequence[Node], elsewhere: Iterable[int]) -> li
         return node
 
     return substitute(outputs, mark)
-
-
-RULES = [fold_constant, fold_filter, gather_by_slices]

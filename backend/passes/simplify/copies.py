@@ -1,7 +1,5 @@
 """Removes copying: merges and cancels reshapes, transposes, slices, pads and concatenations."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 
@@ -151,17 +149,3 @@ def split_fused_linear(node: Node, readers: Readers) -> Node | None:
     bias = bias_of(layer)
     filter = filter_of(layer).moved(lambda values: values[rows])
     return with_weights(layer.but(shape=node.shape), filter, None if bias is None else bias[rows])
-
-
-MERGING_RULES = [merge_reshapes, merge_slices]
-# These hold for every type, so they also run between quantized nodes.
-RULES = [
-    *MERGING_RULES,
-    merge_pads,
-    broadcast_instead_of_reshaping,
-    merge_transposes,
-    slice_inside_one_part,
-    flatten_concatenations,
-    rejoin_adjacent_slices,
-    split_fused_linear,
-]

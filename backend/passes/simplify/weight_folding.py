@@ -1,7 +1,5 @@
 """Folds scales, shifts and padding into the linear or convolution beside them."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from xnnlower.backend.builder.windows import slides_of, window_fields
@@ -112,13 +110,3 @@ def narrow_channels_before_pooling(node: Node, readers: Readers) -> Node | None:
     if padding:
         result = nodes.pad(result, padding.params.pre_paddings, padding.params.post_paddings)
     return finished(pooling.reading(result, shape=node.shape), node)
-
-
-RULES = [
-    fold_shift_into_bias,
-    fold_scale_into_filter,
-    fold_affine_into_next_filter,
-    fold_padding_into_convolution,
-    pool_before_linear,
-    narrow_channels_before_pooling,
-]

@@ -1,7 +1,5 @@
 """Computes large attention in blocks, so that the scores stay in the cache and are never all in memory."""
 
-from __future__ import annotations
-
 import math
 
 from xnnlower.backend.ir import nodes
