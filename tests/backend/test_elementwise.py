@@ -73,9 +73,14 @@ def test_comparisons_and_selection_are_exact():
     check(model, *(grid.contiguous() for grid in torch.meshgrid(values, values, indexing="ij")), tolerance=0)
 
 
-def test_where_that_hides_a_nan_is_declined():
-    lowered = check(lambda x: torch.where(x > 0, x.sqrt() * 2, 0.0), torch.randn(8), outside=["scalar_tensor", "where"])
-    assert any("NaN" in refusal.reason for refusal in lowered.report)
+def test_where_hides_a_nan_or_keeps_it():
+    model = each(
+        lambda x: torch.where(x > 0, x.sqrt(), 0),
+        lambda x: torch.where(x < 0, 1, x.sqrt()),
+        lambda x: torch.where(x < 1, x.sqrt(), x),
+        lambda x: x.masked_fill(x < 0, torch.nan),
+    )
+    check(model, torch.randn(3, 37))
 
 
 def test_casts():
