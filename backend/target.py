@@ -1,4 +1,7 @@
-"""What a file is made for: a kind of CPU. It decides speed only, since every file is right on every CPU."""
+"""What a file is made for: a kind of CPU, and the oldest ExecuTorch that must load it.
+
+The CPU decides speed only, since every file is right on every CPU.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,10 @@ import dataclasses
 import enum
 import functools
 import platform
+import re
 
 import cpuinfo
+from packaging.version import Version
 
 
 class Feature(enum.Flag):
@@ -31,6 +36,7 @@ _CPUS = {
     "avx2": Feature.AVX2,
     "avx512": Feature.AVX2 | Feature.AVX512,
 }
+DEFAULT_RUNTIME = "1.4.1"
 TARGET_NAMES = (*_CPUS, "host")
 # The flag by which each kind of CPU is told from those before it.
 _FLAGS = {"sme2": "armv9.2", "i8mm": "armv8.6", "asimddp": "armv8.2", "avx512f": "avx512", "avx2": "avx2"}
@@ -39,12 +45,20 @@ _FLAGS = {"sme2": "armv9.2", "i8mm": "armv8.6", "asimddp": "armv8.2", "avx512f":
 @dataclasses.dataclass(frozen=True)
 class Target:
     cpu: str = "any"  # Never "host", which means nothing once the file has left this machine.
+    runtime: str | None = None  # None: not named, which counts as DEFAULT_RUNTIME.
 
     @staticmethod
-    def of(name: str) -> Target:
+    def of(name: str, runtime: str | None = None) -> Target:
         if name not in TARGET_NAMES:
             raise ValueError(f"target must be one of {', '.join(TARGET_NAMES)}, not {name!r}")
-        return Target(_host() if name == "host" else name)
+        is_version = isinstance(runtime, str) and re.fullmatch(r"[1-9]\d*(\.\d+){1,2}", runtime)
+        if runtime is not None and not is_version:
+            raise ValueError(f'runtime must be an ExecuTorch version from 1.0, as a string like "1.1", not {runtime!r}')
+        return Target(_host() if name == "host" else name, runtime)
+
+    def serves(self, version: str) -> bool:
+        """Whether this version of ExecuTorch must load the file."""
+        return Version(version) >= Version(self.runtime or DEFAULT_RUNTIME)
 
     def has(self, feature: Feature) -> bool:
         return feature in _CPUS[self.cpu]

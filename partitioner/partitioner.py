@@ -38,6 +38,7 @@ class XnnpackPartitioner(Partitioner):
         verbose: bool = False,
         *,
         target: str = "any",
+        runtime: str | None = None,
         force_non_static_weights_for_f32_linear: bool = False,
         enable_bf16: bool = False,
         tune: bool = False,
@@ -56,7 +57,7 @@ class XnnpackPartitioner(Partitioner):
         self._cache = Path(tuning_cache or platformdirs.user_cache_path("xnnlower") / "tuning.json").expanduser()
         options = Options(bool(enable_bf16), bool(optimize), bool(source_map), threads if tune else None)
         selection = Selection.of(configs, config_precisions)
-        context = Context(Target.of(target), options)
+        context = Context(Target.of(target, runtime), options)
         self._policy = Policy(context, selection, per_op_mode, force_non_static_weights_for_f32_linear)
         self._verbose, self._progress = verbose, progress or _silently
         self._previous: weakref.ref[fx.GraphModule] | None = None
