@@ -11,7 +11,8 @@ from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.nodes import has_true_shape
 from xnnlower.backend.passes.kernels import short_copies, special_shapes
-from xnnlower.backend.passes.legalize import lifetimes, rules
+from xnnlower.backend.passes.legalize import lifetimes
+from xnnlower.backend.passes.legalize.steps import legalized
 from xnnlower.backend.passes.precision import half, int8, narrowing
 from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, sweep_once
 from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, weight_folding
@@ -108,8 +109,7 @@ def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(lifetimes.is_illegal, is_optional=False)
 def legalize(outputs: Sequence[Node], job: Job) -> list[Node]:
     """Every node is one of XNNPACK's, and packs each constant that it reads."""
-    outputs = rewrite(outputs, rules_of(constant_folding, rules))
-    return sweep_once(lifetimes.make_constants_at_run_time(outputs, job.inputs))
+    return legalized(outputs, job.inputs, job.context)
 
 
 def tidied(outputs: Sequence[Node]) -> list[Node]:
