@@ -10,6 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from xnnlower.backend.ir.sizes import evaluated, symbol_range
 from xnnlower.backend.reading.calls import tensors_of, value_of
 
 
@@ -18,16 +19,16 @@ def input_nodes(program: ExportedProgram) -> list[fx.Node]:
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
-def sizes_of_axis(size: int | torch.SymInt, program: ExportedProgram) -> range:
-    ranges = _symbol_ranges(size, program)
-    smallest = _evaluated(size, {symbol: values[0] for symbol, values in ranges.items()})
-    largest = _evaluated(size, {symbol: values[-1] for symbol, values in ranges.items()})
+def sizes_of_axis(size: int | torch.SymInt) -> range:
+    ranges = _symbol_ranges(size)
+    smallest = evaluated(size, {symbol: values[0] for symbol, values in ranges.items()})
+    largest = evaluated(size, {symbol: values[-1] for symbol, values in ranges.items()})
     return range(smallest, largest + 1)
 
 
 def unbounded_inputs(program: ExportedProgram) -> list[str]:
     def is_unbounded(node: fx.Node) -> bool:
-        symbols = (symbol for size in _axes(node) for symbol in _symbol_ranges(size, program))
+        symbols = (symbol for size in _axes(node) for symbol in _symbol_ranges(size))
         return any(not program.range_constraints[symbol].upper.is_Integer for symbol in symbols)
 
     return [node.name for node in input_nodes(program) if is_unbounded(node)]
@@ -41,7 +42,7 @@ def at_other_sizes(program: ExportedProgram, arguments: Sequence[Any]) -> list[l
     nodes = input_nodes(program)
     ranges: dict[sympy.Symbol, range] = {}
     for size in (size for node in nodes for size in _axes(node)):
-        ranges |= _symbol_ranges(size, program)
+        ranges |= _symbol_ranges(size)
     choices = [
         {symbol: values[0] for symbol, values in ranges.items()},
         # Each axis goes a different part of the way, since equal sizes would hide two axes that were mixed up.
@@ -63,24 +64,13 @@ def _axes(node: fx.Node) -> list[int | torch.SymInt]:
     return [size for tensor in tensors_of(node) for size in tensor.shape]
 
 
-def _symbol_ranges(size: int | torch.SymInt, program: ExportedProgram) -> dict[sympy.Symbol, range]:
+def _symbol_ranges(size: int | torch.SymInt) -> dict[sympy.Symbol, range]:
     if not isinstance(size, torch.SymInt):
         return {}
-    assert size.node.shape_env is not None
-    ranges = {}
-    for symbol in size.node.expr.free_symbols:
-        bounds = program.range_constraints[symbol]
-        # Without a bound, ExecuTorch plans memory for the example's size.
-        largest = bounds.upper if bounds.upper.is_Integer else size.node.shape_env.backed_var_to_val[symbol]
-        ranges[symbol] = range(max(int(bounds.lower), 1), int(largest) + 1)
-    return ranges
-
-
-def _evaluated(size: int | torch.SymInt, choice: dict[sympy.Symbol, int]) -> int:
-    return int(size.node.expr.subs(choice)) if isinstance(size, torch.SymInt) else size
+    return {symbol: symbol_range(symbol, size.node.shape_env) for symbol in size.node.expr.free_symbols}
 
 
 def _resized(argument: Any, value: Any, choice: dict[sympy.Symbol, int]) -> Any:
     for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
-        argument = argument.take(range(_evaluated(size, choice)), axis, mode="wrap")
+        argument = argument.take(range(evaluated(size, choice)), axis, mode="wrap")
     return argument

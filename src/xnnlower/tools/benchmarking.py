@@ -52,7 +52,7 @@ def bench(
     progress: Progress = no_progress,
 ) -> Benchmark:
     """Time the three in turns. Both files run on ExecuTorch's runtime, and one that fails is reported as failed."""
-    ours = partitioners(target=target, tune=tune, threads=threads)()
+    ours = partitioners(target=target, tune=tune, threads=threads, progress=progress)()
     rivals = {"xnnlower": ours, "stock": StockPartitioner()}
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(StockProcess(threads)) for name in rivals}

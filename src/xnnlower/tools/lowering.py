@@ -41,7 +41,7 @@ def lower(
 ) -> Lowering:
     """Lower the model, check the result against eager, and only then replace `output`."""
     check_writable(output, [model, inputs, calibration])
-    new_partitioner = partitioners(target=target, tune=tune, threads=threads)
+    new_partitioner = partitioners(target=target, tune=tune, threads=threads, progress=progress)
     verification = None
     with StockProcess() if check else contextlib.nullcontext() as process:
         prepared = prepare(model, inputs, quantize, calibration, progress)
