@@ -42,6 +42,27 @@ def stored_matrix(module: fx.GraphModule, node: fx.Node) -> torch.Tensor | None:
     return value.detach() if is_matrix else None
 
 
+def operands(node: fx.Node) -> tuple[Any, ...]:
+    """The node's arguments, for a caller that knows their types."""
+    return node.args
+
+
+def weight_of(module: fx.GraphModule, node: fx.Node) -> torch.Tensor:
+    """The stored matrix of a linear or of a lookup."""
+    return _stored(module, operands(node)[0 if node.target is aten.embedding.default else 1]).detach()
+
+
+def stored_vector(module: fx.GraphModule, node: fx.Node) -> torch.Tensor | None:
+    value = _stored(module, node)
+    return value.detach() if isinstance(value, torch.Tensor) and value.dim() == 1 else None
+
+
+def stored_linears(module: fx.GraphModule) -> list[fx.Node]:
+    """The linears whose weight the module stores, in the order that they run in."""
+    linears = module.graph.find_nodes(op="call_function", target=aten.linear.default)
+    return [node for node in linears if stored_matrix(module, operands(node)[1]) is not None]
+
+
 def _stored(module: fx.GraphModule, node: fx.Node) -> Any:
     if node.op == "get_attr":
         # State that the model writes to, such as a cache, is no weight.
@@ -56,3 +77,17 @@ def _stored(module: fx.GraphModule, node: fx.Node) -> Any:
 def add_buffer(module: fx.GraphModule, name: str, tensor: torch.Tensor) -> fx.Node:
     module.register_buffer(name, tensor)
     return module.graph.get_attr(name)
+
+
+def drop_unused_tensors(module: fx.GraphModule) -> None:
+    """Free the parameters and buffers that the graph no longer reads."""
+    reads = module.graph.find_nodes(op="get_attr")
+    used = {node.target for node in reads if node.users}
+    for node in reads:
+        if not node.users:
+            module.graph.erase_node(node)
+    stored = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    for name, _ in stored:
+        if name not in used:
+            owner, _, attribute = name.rpartition(".")
+            delattr(module.get_submodule(owner), attribute)

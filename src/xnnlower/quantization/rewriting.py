@@ -1,0 +1,77 @@
+"""Puts rounded weights into a graph, in place of its float linears and lookups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from xnnlower.quantization import operators
+from xnnlower.quantization.conditioning import Basis
+from xnnlower.quantization.linears import add_buffer, weight_of
+from xnnlower.quantization.rounding import Rounded, round_to_nearest
+
+
+def replace_linear(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded: Rounded) -> None:
+    source, _, *bias = node.args
+    with module.graph.inserting_before(node):
+        source = _call(node, operators.into_basis, source, *_stored(module, node, gains=basis.gains, mixer=basis.mixer))
+        source = _call(node, operators.rounded_rows, source)
+        node.args = (source, *_stored(module, node, integers=rounded.values, scales=rounded.scales), *bias)
+    node.target = operators.integer_linear
+
+
+def replace_lookup(module: fx.GraphModule, node: fx.Node) -> None:
+    with module.graph.inserting_before(node):
+        _replace(node, _bytes_lookup(module, node, round_to_nearest(weight_of(module, node), 8)))
+
+
+def replace_tied_lookup(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded: Rounded, bits: int) -> None:
+    """Reads the very bytes that the linear with the same weight has, so that a file can store them once.
+
+    Four bits are too few for a lookup, so a second table of four holds what the first one misses.
+    """
+    mixer = basis.mixer
+    with module.graph.inserting_before(node):
+        if bits == 8:
+            rows = _bytes_lookup(module, node, rounded)
+        else:
+            missed = basis.of_weight(weight_of(module, node)).sub_(rounded.real())
+            parts = {"coarse": rounded, "fine": round_to_nearest(missed, 4)}
+            rows = _call(node, torch.add, *(_nibble_lookup(module, node, name, part) for name, part in parts.items()))
+            # The lookup reads the halves of a byte in the other order than XNNPACK, and the mixer swaps them back.
+            assert mixer is not None
+            mixer = mixer[:, torch.arange(len(mixer)) ^ 1]
+        _replace(
+            node, _call(node, operators.out_of_basis, rows, *_stored(module, node, gains=basis.gains, mixer=mixer))
+        )
+
+
+def _bytes_lookup(module: fx.GraphModule, node: fx.Node, rounded: Rounded) -> fx.Node:
+    table = _stored(module, node, integers=rounded.values, scales=rounded.scales)
+    return _call(node, operators.integer_lookup, node.args[1], *table)
+
+
+def _nibble_lookup(module: fx.GraphModule, node: fx.Node, name: str, rounded: Rounded) -> fx.Node:
+    unsigned = (rounded.values + 8).to(torch.uint8)
+    tensors = {name: unsigned[:, 0::2] | (unsigned[:, 1::2] << 4), f"{name}_scales": rounded.scales}
+    return _call(node, operators.nibble_lookup, node.args[1], *_stored(module, node, **tensors))
+
+
+def _stored(module: fx.GraphModule, owner: fx.Node, **tensors: torch.Tensor | None) -> list[fx.Node | None]:
+    return [
+        None if value is None else add_buffer(module, f"{owner.name}_{name}", value) for name, value in tensors.items()
+    ]
+
+
+def _call(origin: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+    node = origin.graph.call_function(function, arguments)
+    node.meta.update({key: origin.meta[key] for key in ("stack_trace", "nn_module_stack") if key in origin.meta})
+    return node
+
+
+def _replace(node: fx.Node, replacement: fx.Node) -> None:
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)

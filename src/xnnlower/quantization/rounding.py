@@ -1,0 +1,89 @@
+"""Rounds a weight matrix to integers, with one scale for each row."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+# The shares of a row's largest weight that are tried as the end of the 4-bit range.
+_CLIPS = torch.linspace(0.3, 1.0, 11).tolist()
+# Added to the diagonal of the inputs' moments, as a share of each entry, so that few samples are not overfitted.
+_DAMPING = 0.1
+_COLUMNS_AT_ONCE = 64
+_SEARCHED_AT_ONCE = 2**16  # Weights. So many stay in the CPU's cache while every clip is tried on them.
+_CORRECTED_AT_ONCE = 2**24
+_SMALLEST_SCALE = 2.0**-60  # XNNPACK takes no scale of 0, which a row of zeros would have.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounded:
+    values: torch.Tensor  # int8, [rows, columns]
+    scales: torch.Tensor  # float32, [rows]
+
+    def real(self) -> torch.Tensor:
+        return self.values * self.scales[:, None]
+
+
+def round_to_nearest(weight: torch.Tensor, bits: int) -> Rounded:
+    scales = _best_scales(weight, bits, torch.ones(weight.shape[1]))
+    return Rounded(_nearest(weight / scales[:, None], bits).to(torch.int8), scales)
+
+
+def round_with_correction(weight: torch.Tensor, bits: int, moments: torch.Tensor) -> tuple[Rounded, torch.Tensor]:
+    """Round column by column, and let the later columns make up for the errors of the earlier, as GPTQ does.
+
+    `moments` is the mean of x xᵀ over the layer's inputs x. Also returns the mean square error of each output.
+    """
+    energy = moments.diagonal()
+    damped = energy * (1 + _DAMPING) + _DAMPING / 50 * energy.mean() + torch.finfo().tiny
+    scales = _best_scales(weight, bits, damped / damped.mean())
+    # Rounding starts from the last column, which has the most others to lean on. The strongest inputs go there.
+    order = damped.argsort(stable=True)
+    moments = moments[order[:, None], order]
+    moments.diagonal().copy_(damped[order])
+    factor = torch.linalg.cholesky(moments)
+    pivots = factor.diagonal().clone()
+    feedback = factor.div_(pivots).T.contiguous()
+
+    values, errors = torch.empty_like(weight, dtype=torch.int8), torch.empty_like(scales)
+    step = max(1, _CORRECTED_AT_ONCE // len(order))
+    for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+        columns, residuals = _round_columns((weight[rows] / scales[rows, None]).T[order], bits, feedback)
+        values[rows] = columns.to(torch.int8)[order.argsort()].T
+        errors[rows] = pivots.square() @ residuals.square_() * scales[rows].square()
+    return Rounded(values, scales), errors
+
+
+def _round_columns(columns: torch.Tensor, bits: int, feedback: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The integers, and how far each lies from what it aimed at. Both have the matrix's columns as their rows."""
+    aims, integers, misses = columns.clone(), torch.empty_like(columns), torch.empty_like(columns)
+    for end in range(len(columns), 0, -_COLUMNS_AT_ONCE):
+        start = max(end - _COLUMNS_AT_ONCE, 0)
+        aims[start:end].addmm_(feedback[start:end, end:], misses[end:])
+        for i in reversed(range(start, end)):
+            aim = aims[i].addmv_(misses[i + 1 : end].T, feedback[i, i + 1 : end])
+            integers[i] = nearest = _nearest(aim, bits)
+            torch.sub(columns[i], nearest, out=misses[i])
+    return integers, aims.sub_(integers)
+
+
+def _best_scales(weight: torch.Tensor, bits: int, importance: torch.Tensor) -> torch.Tensor:
+    """For each row, the scale with the least square error, with the columns weighted by `importance`."""
+    widest = (torch.maximum(weight.amax(1), -weight.amin(1)) / (2 ** (bits - 1) - 1)).clamp(min=_SMALLEST_SCALE)
+    if bits == 8:  # With so fine a grid, clipping gains nothing.
+        return widest
+    clips, step = [], max(1, _SEARCHED_AT_ONCE // weight.shape[1])
+    for rows, scales in zip(weight.split(step), widest.split(step), strict=True):
+        unclipped = rows / scales[:, None]
+        errors = []
+        for clip in _CLIPS:
+            stretched = unclipped / clip
+            errors.append(_nearest(stretched, bits).sub_(stretched).square_() @ importance * clip**2)
+        clips.append(torch.tensor(_CLIPS)[torch.stack(errors).argmin(0)])
+    return widest * torch.cat(clips)
+
+
+def _nearest(values: torch.Tensor, bits: int) -> torch.Tensor:
+    # Some Arm kernels add two products in 16 bits, which a weight of -128 could overflow.
+    return values.round().clamp_(max(-(2 ** (bits - 1)), -127), 2 ** (bits - 1) - 1)

@@ -1,0 +1,131 @@
+"""Rounds a graph's linears to 4 or 8 bits and its lookup tables to 8, with the help of calibration samples."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from xnnlower.quantization.conditioning import Basis
+from xnnlower.quantization.linears import drop_unused_tensors, operands, stored_linears, stored_matrix, weight_of
+from xnnlower.quantization.observing import Loss, Sample, input_moments, sensitivities
+from xnnlower.quantization.rewriting import replace_linear, replace_lookup, replace_tied_lookup
+from xnnlower.quantization.rounding import Rounded, round_to_nearest, round_with_correction
+from xnnlower.support.errors import ToolError
+from xnnlower.support.report import Progress
+
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """How one matrix is stored."""
+
+    module: str
+    rows: int
+    columns: int
+    bits: int
+    reason: str  # Why it has more bits than the rest, if it has.
+
+
+@dataclasses.dataclass(frozen=True)
+class Allowance:
+    """The share of the weights that may have 8 bits, and how to find those that need them most."""
+
+    share: float
+    samples: Sequence[Sample]
+    loss: Loss
+
+
+@dataclasses.dataclass
+class _Choice:
+    basis: Basis
+    rounded: Rounded
+    errors: torch.Tensor  # Each output's mean square error.
+    bits: int
+    reason: str
+
+
+@torch.no_grad()
+def quantize_weights(
+    module: fx.GraphModule, samples: Sequence[Sample], bits: int, allowance: Allowance | None, progress: Progress
+) -> list[Layer]:
+    """Change the module in place. Its linears then take inputs that are rounded to 8 bits at run time."""
+    linears = stored_linears(module)
+    lookups = [
+        node
+        for node in module.graph.find_nodes(op="call_function", target=aten.embedding.default)
+        if stored_matrix(module, operands(node)[0]) is not None
+    ]
+    tables = {_identity(module, node) for node in lookups}
+    costs = {}
+    if allowance:
+        progress("Finding the layers that need 8 bits")
+        costs = sensitivities(module, set(linears), allowance.samples, allowance.loss)
+
+    choices: dict[fx.Node, _Choice] = {}
+    for node, moments in input_moments(module, linears, samples):
+        progress(f"Rounding layer {len(choices) + 1} of {len(linears)}")
+        if not moments.isfinite().all():
+            raise ToolError(f"the calibration samples give {_module_of(node)} an input that is NaN or infinite")
+        is_table = _identity(module, node) in tables
+        choices[node] = _choose(weight_of(module, node), moments, bits, is_table)
+    if allowance:
+        _widen_the_costliest(module, choices, costs, allowance.share)
+
+    layers = [_layer(module, node, choice.bits, choice.reason) for node, choice in choices.items()]
+    tied = {_identity(module, node): choice for node, choice in choices.items()}
+    for node in lookups:
+        if choice := tied.get(_identity(module, node)):
+            replace_tied_lookup(module, node, choice.basis, choice.rounded, choice.bits)
+        else:
+            layers.append(_layer(module, node, 8, "a lookup table" * (bits < 8)))
+            replace_lookup(module, node)
+    for node, choice in choices.items():
+        replace_linear(module, node, choice.basis, choice.rounded)
+    drop_unused_tensors(module)
+    module.recompile()
+    return layers
+
+
+def _choose(weight: torch.Tensor, moments: torch.Tensor, bits: int, is_table: bool) -> _Choice:
+    basis, reason = Basis.choose(weight, moments), ""
+    if bits < 8 and weight.shape[1] % 2:
+        bits, reason = 8, "an odd width"
+    elif bits < 8 and is_table and basis.mixer is None:
+        bits, reason = 8, "also a lookup table, of a width that 16 does not divide"
+    return _Choice(
+        basis, *round_with_correction(basis.of_weight(weight), bits, basis.of_moments(moments)), bits, reason
+    )
+
+
+def _widen_the_costliest(
+    module: fx.GraphModule, choices: dict[fx.Node, _Choice], costs: dict[fx.Node, torch.Tensor], share: float
+) -> None:
+    """8 bits all but remove a layer's error, so they go where it costs most for each weight."""
+    sizes = {node: choice.rounded.values.numel() for node, choice in choices.items() if choice.bits < 8}
+    harm = {node: float(costs[node] @ choices[node].errors) / sizes[node] for node in sizes if node in costs}
+    room = share * sum(sizes.values())
+    for node in sorted(harm, key=harm.__getitem__, reverse=True):
+        if sizes[node] <= room:
+            room -= sizes[node]
+            choice = choices[node]
+            choice.rounded = round_to_nearest(choice.basis.of_weight(weight_of(module, node)), 8)
+            choice.bits, choice.reason = 8, "the most sensitive"
+
+
+def _layer(module: fx.GraphModule, node: fx.Node, bits: int, reason: str) -> Layer:
+    rows, columns = weight_of(module, node).shape
+    return Layer(_module_of(node), rows, columns, bits, reason)
+
+
+def _identity(module: fx.GraphModule, node: fx.Node) -> tuple[object, ...]:
+    matrix = weight_of(module, node)
+    return matrix.data_ptr(), matrix.shape, matrix.stride()
+
+
+def _module_of(node: fx.Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return paths[-1] if paths and paths[-1] else node.name

@@ -1,0 +1,128 @@
+"""Rounding, the change of basis, and the choice of bits, on graphs that have nothing of a language model."""
+
+import pytest
+import torch
+from torch import nn
+
+from xnnlower.quantization.conditioning import Basis
+from xnnlower.quantization.linears import stored_linears
+from xnnlower.quantization.operators import into_basis, rounded_rows
+from xnnlower.quantization.rounding import round_to_nearest, round_with_correction
+from xnnlower.quantization.siblings import merge_sibling_linears
+from xnnlower.quantization.weights import Allowance, quantize_weights
+from xnnlower.support.errors import ToolError
+from xnnlower.support.report import no_progress
+
+
+def correlated(count, width):
+    mixing = torch.randn(width // 8, width, generator=torch.Generator().manual_seed(1))
+    return torch.randn(count, width // 8) @ mixing + 0.2 * torch.randn(count, width)
+
+
+def moments(x):
+    return x.T @ x / len(x)
+
+
+def error(got, want):
+    return float((got - want).square().mean() / want.square().mean())
+
+
+def traced(model, *inputs):
+    return torch.export.export(model.eval().requires_grad_(False), inputs).module()
+
+
+def test_searched_scales_beat_the_full_range():
+    weight = torch.randn(32, 512)
+    steps = weight.abs().amax(1, keepdim=True) / 7
+    assert error(round_to_nearest(weight, 4).real(), weight) < 0.7 * error((weight / steps).round() * steps, weight)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_correction_helps_on_inputs_that_it_has_not_seen(bits):
+    weight, seen, unseen = torch.randn(48, 200), correlated(2000, 200), correlated(500, 200)
+    rounded, predicted = round_with_correction(weight, bits, moments(seen))
+    assert (rounded.values.min(), rounded.values.max()) == {4: (-8, 7), 8: (-127, 127)}[bits]
+    missed = (unseen @ (rounded.real() - weight).T).square().mean()
+    assert missed < 0.2 * (unseen @ (round_to_nearest(weight, bits).real() - weight).T).square().mean()
+    assert missed < predicted.mean() < 10 * missed  # The prediction includes the damping.
+
+
+@pytest.mark.parametrize("x", [torch.zeros(9, 32), torch.ones(9, 32), torch.eye(32)[:3]], ids=["zero", "equal", "few"])
+def test_dead_inputs_and_rows_of_zeros(x):
+    weight = torch.randn(40, 32)
+    weight[3], weight[:, 5] = 0, 0
+    basis = Basis.choose(weight, moments(x))
+    rounded, _ = round_with_correction(basis.of_weight(weight), 4, basis.of_moments(moments(x)))
+    assert (rounded.scales > 0).all() and not rounded.values[3].any()
+    assert error(rounded.real(), basis.of_weight(weight)) < 0.1
+
+
+def test_the_basis_keeps_the_product_and_tames_outliers():
+    weight, x = torch.randn(64, 128), torch.randn(500, 128)
+    x[:, 7] *= 100
+    weight[:, 7] /= 100
+    basis = Basis.choose(weight, moments(x))
+    moved = into_basis(x, basis.gains, basis.mixer)
+    assert error(moved @ basis.of_weight(weight).T, x @ weight.T) < 1e-9
+    assert error(basis.of_moments(moments(x)), moments(moved)) < 1e-9
+    plain = error(rounded_rows(x) @ weight.T, x @ weight.T)
+    assert error(rounded_rows(moved) @ basis.of_weight(weight).T, x @ weight.T) < plain / 20
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.quiet, self.loud, self.other = nn.Linear(32, 32), nn.Linear(32, 32, bias=False), nn.Linear(32, 32)
+
+    def forward(self, x, y, z):
+        return self.quiet(x) + 30 * self.loud(y) + self.other(z)
+
+
+def test_eight_bits_go_where_errors_cost_most():
+    samples = [tuple(torch.randn(3, 100, 32))]
+    allowance = Allowance(0.4, samples, lambda output: (output * torch.randn_like(output)).sum())
+    layers = quantize_weights(traced(Branches(), *samples[0]), samples, 4, allowance, no_progress)
+    assert {layer.module: layer.bits for layer in layers} == {"quiet": 4, "loud": 8, "other": 4}
+
+
+def test_siblings_become_one_linear():
+    class Siblings(Branches):
+        def forward(self, x):
+            return self.quiet(x) * self.loud(x).view(-1, 32) + self.other(x.tanh())
+
+    model, x = Siblings(), torch.randn(5, 32)
+    module = traced(model, x)
+    merge_sibling_linears(module)
+    assert len(stored_linears(module)) == 2
+    torch.testing.assert_close(module(x), model(x))
+
+
+def test_no_width_is_left_in_float():
+    model, x = nn.Sequential(nn.Linear(33, 50), nn.Linear(50, 7)), torch.randn(300, 33)
+    module = traced(model, x)
+    layers = quantize_weights(module, [(x,)], 4, None, no_progress)
+    assert [(layer.bits, layer.reason) for layer in layers] == [(8, "an odd width"), (4, "")]
+    assert not stored_linears(module) and error(module(x), model(x)) < 0.02
+
+
+@pytest.mark.parametrize(("width", "bits"), [(64, 4), (64, 8), (40, 4)])
+def test_a_tied_table_is_looked_up_to_eight_bits(width, bits):
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(100, width)
+
+        def forward(self, tokens):
+            rows = self.table(tokens)
+            return rows, nn.functional.linear(rows.tanh(), self.table.weight)
+
+    model, tokens = Tied(), torch.randint(100, (400,))
+    module = traced(model, tokens)
+    assert len(quantize_weights(module, [(tokens,)], bits, None, no_progress)) == 1
+    assert error(module(tokens)[0], model(tokens)[0]) < 1e-3
+
+
+def test_nan_in_calibration_is_told():
+    x = torch.full((4, 32), torch.nan)
+    with pytest.raises(ToolError, match="NaN"):
+        quantize_weights(traced(nn.Linear(32, 32), x), [(x,)], 4, None, no_progress)
