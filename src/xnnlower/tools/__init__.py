@@ -11,17 +11,33 @@ from xnnlower.support.errors import CheckFailed, ToolError
 if TYPE_CHECKING:
     from xnnlower.tools.benchmarking import bench
     from xnnlower.tools.explaining import explain
+    from xnnlower.tools.generating import generate
     from xnnlower.tools.inspecting import inspect
+    from xnnlower.tools.llm_export import llm
     from xnnlower.tools.lowering import lower
     from xnnlower.tools.profiling import profile
     from xnnlower.tools.running import run
     from xnnlower.tools.verifying import verify
 
-__all__ = ["CheckFailed", "ToolError", "bench", "explain", "inspect", "lower", "profile", "run", "verify"]
+__all__ = [
+    "CheckFailed",
+    "ToolError",
+    "bench",
+    "explain",
+    "generate",
+    "inspect",
+    "llm",
+    "lower",
+    "profile",
+    "run",
+    "verify",
+]
 _HOMES = {
     "bench": "benchmarking",
     "explain": "explaining",
+    "generate": "generating",
     "inspect": "inspecting",
+    "llm": "llm_export",
     "lower": "lowering",
     "profile": "profiling",
     "run": "running",

@@ -1,0 +1,92 @@
+"""The whole way on one screen: trace, quantize, lower, run and judge."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from xnnlower.llm import running, texts
+from xnnlower.llm.files import LanguageModel, tokenizer_folder
+from xnnlower.llm.judging import Closeness, Reference, piece_ends, sampled_surprise, with_positions
+from xnnlower.llm.lowering import lower_decoder
+from xnnlower.llm.pretrained import Pretrained
+from xnnlower.llm.tokenizers import save_tokenizer
+from xnnlower.llm.tracing import trace
+from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.quantization.siblings import merge_sibling_linears
+from xnnlower.quantization.weights import Allowance, Layer, quantize_weights
+from xnnlower.stock.process import StockProcess
+from xnnlower.support.errors import ToolError
+from xnnlower.support.files import FilePath, replacing
+from xnnlower.support.report import Progress
+
+_CHUNK = 128
+# With this share in 8 bits, the linears are as large as 4 bits with a 16-bit scale for every 32 weights.
+_WIDE_SHARE = 1 / 8
+_SENSITIVITY_SAMPLES, _SENSITIVITY_LENGTH = 4, 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    context: int
+    bits: int | None
+    calibration: FilePath | None
+    partitioner: XnnpackPartitioner
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    form: LanguageModel
+    layers: list[Layer]
+    closeness: Closeness
+    disagreement: str  # How the file differs from what its own weights should give, if it does.
+
+
+def export(
+    pretrained: Pretrained, recipe: Recipe, path: Path, process: StockProcess, notes: list[str], progress: Progress
+) -> Exported:
+    """Write the file and its tokenizer, and try both in `process`."""
+    tokenizer, context, chunk = pretrained.tokenizer, recipe.context, min(_CHUNK, recipe.context)
+    samples = texts.calibration_samples(tokenizer, recipe.calibration, context, notes) if recipe.bits else []
+    held_out = texts.held_out_sample(tokenizer, context)
+    ends = piece_ends(held_out.shape[1], chunk)
+    rows = [end - 1 for end in ends]
+    save_tokenizer(tokenizer, tokenizer_folder(path), process, notes)
+
+    model = pretrained.load()
+    progress("Tracing")
+    try:
+        _check_vocabulary([held_out, *samples], model.get_input_embeddings().num_embeddings)
+        module, logits = trace(model, context, held_out)
+    except ToolError as reason:
+        raise ToolError(f"{pretrained.name} can't be served: {reason}") from reason
+    original = logits[0, rows]
+    form = LanguageModel(context, chunk, original.shape[-1], pretrained.end_tokens(model.generation_config))
+    del model, logits  # Now the graph alone holds the weights, and frees those that it replaces.
+
+    merge_sibling_linears(module)
+    layers = _quantize(module, samples, recipe.bits, progress) if recipe.bits else []
+    progress("Computing the reference")
+    reference = Reference.of(module, held_out, rows)
+    with replacing(path) as file:
+        file.writelines(lower_decoder(module, form, recipe.partitioner, progress))
+    del module
+
+    progress("Checking on ExecuTorch's runtime")
+    got = torch.from_numpy(process.call("apply", running.logits_after, str(path), held_out[0].tolist(), ends))
+    return Exported(form, layers, Closeness.of(got, original), reference.disagreement(got))
+
+
+def _check_vocabulary(samples: list[torch.Tensor], vocabulary: int) -> None:
+    if (highest := max(int(sample.max()) for sample in samples)) >= vocabulary:
+        raise ToolError(f"its tokenizer gives token {highest}, and its embedding has only {vocabulary}")
+
+
+def _quantize(module: fx.GraphModule, samples: list[torch.Tensor], bits: int, progress: Progress) -> list[Layer]:
+    some = samples[:: -(-len(samples) // _SENSITIVITY_SAMPLES)]
+    short = [with_positions(sample[:, :_SENSITIVITY_LENGTH]) for sample in some]
+    allowance = Allowance(_WIDE_SHARE, short, sampled_surprise) if bits < 8 else None
+    return quantize_weights(module, list(map(with_positions, samples)), bits, allowance, progress)

@@ -1,0 +1,53 @@
+"""What a language model's .pte tells the runner, and where its tokenizer lies. Imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from xnnlower.serialization.program import Program, Tensor
+from xnnlower.support.files import FilePath
+
+
+@dataclasses.dataclass(frozen=True)
+class LanguageModel:
+    context: int
+    chunk: int  # The most tokens that one call takes.
+    vocabulary: int
+    end_tokens: list[int]
+
+    @staticmethod
+    def of(program: Program) -> LanguageModel | None:
+        """None unless the program has the runner's form, whoever exported it."""
+
+        def constants(name: str) -> list[Any]:
+            method = program.methods.get(name)
+            return [method.values[index] for index in method.outputs] if method else []
+
+        forward, chunk = program.methods.get("forward"), constants("get_max_seq_len")
+        if forward is None or not chunk or len(forward.inputs) != 2 or len(forward.outputs) != 1:
+            return None
+        tokens, position, logits = (forward.values[index] for index in (*forward.inputs, *forward.outputs))
+        if not (isinstance(tokens, Tensor) and isinstance(position, Tensor) and isinstance(logits, Tensor)):
+            return None
+        if len(tokens.sizes) != 2 or position.sizes != (1,):
+            return None
+        context = constants("get_max_context_len") or chunk
+        return LanguageModel(context[0], min(chunk[0], tokens.sizes[1]), logits.sizes[-1], constants("get_eos_ids"))
+
+    def constant_methods(self) -> dict[str, Any]:
+        methods = {
+            "get_max_context_len": self.context,
+            "get_max_seq_len": self.chunk,
+            "get_vocab_size": self.vocabulary,
+            "use_kv_cache": True,
+            "use_sdpa_with_kv_cache": True,
+            "enable_dynamic_shape": True,
+        }
+        return methods | ({"get_eos_ids": self.end_tokens} if self.end_tokens else {})
+
+
+def tokenizer_folder(pte: FilePath) -> Path:
+    """Named after the file, so that several models can share a folder."""
+    return Path(pte).with_suffix(".tokenizer")

@@ -1,0 +1,18 @@
+"""What language models need beyond this package's own dependencies."""
+
+import importlib
+import importlib.util
+
+from xnnlower.support.errors import ToolError, failing_as
+
+
+def require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise ToolError(
+            "language models need transformers, which xnnlower's extra `llm` installs: pip install '.[llm]'"
+        )
+
+
+def require_attention_kernels() -> None:
+    with failing_as("this build of ExecuTorch lacks its attention and cache operators"):
+        importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")

@@ -1,0 +1,81 @@
+"""The token sequences that a model is calibrated on, and those that it is judged on."""
+
+from __future__ import annotations
+
+import codecs
+import importlib.resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+
+from xnnlower.support.errors import ToolError
+from xnnlower.support.files import FilePath
+
+_SAMPLE_LENGTH = 512
+_FEWEST_TOKENS, _MOST_TOKENS = 256, 16384
+_CHAT_EVERY = 3
+
+
+def calibration_samples(tokenizer: Any, path: FilePath | None, context: int, notes: list[str]) -> list[torch.Tensor]:
+    """Each is [1, length]. If the model has a chat template, some are dressed in it, as its real prompts will be."""
+    tokens = _encoded(tokenizer, _shipped("calibration.txt") if path is None else _read(path))
+    if len(tokens) < _FEWEST_TOKENS:
+        raise ToolError(f"the calibration text has {len(tokens)} tokens, and at least {_FEWEST_TOKENS} are needed")
+    length = min(_SAMPLE_LENGTH, context)
+    pieces = [tokens[start : start + length] for start in range(0, len(tokens), length)]
+    if len(tokens) > _MOST_TOKENS:
+        count = _MOST_TOKENS // length
+        pieces = [pieces[i * len(pieces) // count] for i in range(count)]
+        notes.append(f"Calibration used {count * length} of the text's {len(tokens)} tokens, spread evenly over it.")
+    samples = [
+        (i % _CHAT_EVERY == _CHAT_EVERY - 1 and _as_chat(tokenizer, piece)) or opening_tokens(tokenizer) + piece
+        for i, piece in enumerate(pieces)
+    ]
+    return [torch.tensor([sample[:context]]) for sample in samples]
+
+
+def held_out_sample(tokenizer: Any, context: int) -> torch.Tensor:
+    tokens = opening_tokens(tokenizer) + _encoded(tokenizer, held_out_text())
+    return torch.tensor([tokens[: min(_SAMPLE_LENGTH, context)]])
+
+
+def held_out_text() -> str:
+    return _shipped("held_out.txt")
+
+
+def _as_chat(tokenizer: Any, tokens: list[int]) -> list[int]:
+    if not tokenizer.chat_template:
+        return []
+    cut = len(tokens) // 4
+    turns = {"user": tokens[:cut], "assistant": tokens[cut:]}
+    chat = [{"role": role, "content": tokenizer.decode(turn)} for role, turn in turns.items()]
+    try:
+        return _encoded(tokenizer, tokenizer.apply_chat_template(chat, tokenize=False))
+    except jinja2.TemplateError:  # It wants more than a plain exchange.
+        return []
+
+
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """The token that the tokenizer starts every text with, if it has one."""
+    return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+
+
+def _encoded(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _shipped(name: str) -> str:
+    return importlib.resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _read(path: FilePath) -> str:
+    try:
+        data = Path(path).expanduser().read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise ToolError(f"can't read the calibration text {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ToolError(f"the calibration text {path} is not UTF-8, from byte {error.start} on") from error
+    return text.replace("\r\n", "\n")

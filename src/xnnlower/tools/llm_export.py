@@ -1,0 +1,83 @@
+"""`xnnlower llm`: from a Hugging Face decoder to a checked file for ExecuTorch's LLM runner."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from xnnlower.checking.building import partitioners
+from xnnlower.llm.files import LanguageModel, tokenizer_folder
+from xnnlower.llm.judging import Closeness
+from xnnlower.llm.needs import require_attention_kernels, require_transformers
+from xnnlower.llm.tokenizers import check_folder, install_tokenizer
+from xnnlower.quantization.weights import Layer
+from xnnlower.serialization.pte import read_pte
+from xnnlower.stock.process import StockProcess
+from xnnlower.support.errors import CheckFailed, ToolError
+from xnnlower.support.files import FilePath, check_writable, replacing
+from xnnlower.support.report import Progress, Report, no_progress
+
+_BITS = {"int4": 4, "int8": 8, "none": None}
+
+
+@dataclasses.dataclass(frozen=True)
+class LlmExport(Report):
+    path: str
+    tokenizer: str  # A folder. The runner takes the tokenizer.json in it.
+    bytes: int
+    quantize: str
+    model: LanguageModel
+    delegates: int
+    layers: list[Layer]  # Empty in float32.
+    closeness: Closeness  # To the original in float32, on text that calibration did not see.
+
+
+def llm(
+    model: FilePath,
+    output: FilePath,
+    *,
+    context: int | None = None,
+    quantize: str = "int4",
+    calibration: FilePath | None = None,
+    target: str = "any",
+    runtime: str | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress = no_progress,
+) -> LlmExport:
+    """Export a model from the hub or a folder, run the result, and only then replace `output` and its tokenizer."""
+    if not isinstance(model, str | os.PathLike):
+        raise ToolError(
+            f"give the model's name or folder, not a {type(model).__name__}; save_pretrained makes a folder"
+        )
+    if quantize not in _BITS:
+        raise ToolError(f"quantize must be one of {', '.join(_BITS)}, not {quantize!r}")
+    if calibration is not None and not _BITS[quantize]:
+        raise ToolError("calibration text is used only when quantizing")
+    check_writable(output, [calibration])
+    check_folder(output, model)
+    partitioner = partitioners(target=target, runtime=runtime)()
+    require_transformers()
+    notes: list[str] = []
+
+    # Beside the output, since the system's temporary folder may be too small for it.
+    with StockProcess() as process, tempfile.TemporaryDirectory(".draft", ".xnnlower-", Path(output).parent) as drafts:
+        progress("Loading the model")
+        require_attention_kernels()
+        from xnnlower.llm.exporting import Recipe, export
+        from xnnlower.llm.pretrained import Pretrained
+
+        pretrained, draft = Pretrained.open(model, trust_remote_code), Path(drafts, "model.pte").absolute()
+        recipe = Recipe(pretrained.context(context, notes), _BITS[quantize], calibration, partitioner)
+        result = export(pretrained, recipe, draft, process, notes, progress)
+        if result.disagreement:
+            raise CheckFailed(f"{output} was not written: {result.disagreement}", Report(notes=notes))
+        delegates = len(read_pte(draft).methods["forward"].delegate_calls)
+        with replacing(output) as file, draft.open("rb") as checked:
+            shutil.copyfileobj(checked, file)
+            install_tokenizer(tokenizer_folder(draft), tokenizer_folder(output))
+    paths = os.fspath(output), os.fspath(tokenizer_folder(output))
+    size = os.path.getsize(output)
+    return LlmExport(*paths, size, quantize, result.form, delegates, result.layers, result.closeness, notes=notes)

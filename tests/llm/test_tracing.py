@@ -1,0 +1,50 @@
+"""Which decoders are served, and what the others are told."""
+
+import pytest
+import torch
+
+from tests.llm import tiny
+from xnnlower.llm.judging import with_positions
+from xnnlower.llm.tracing import attentions, trace
+from xnnlower.support.errors import ToolError
+
+TEXT = torch.arange(40)[None] * 5
+LONG_ROPE = {
+    "original_max_position_embeddings": 128,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [9.0] * 4},
+}
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_graph_gives_what_transformers_gives(family):
+    model = tiny.decoder(family, **{"num_hidden_layers": 1} if family != "gemma3_text" else {})
+    module, expected = trace(model, 512, TEXT)
+    torch.testing.assert_close(module(*with_positions(TEXT)), expected, atol=1e-4, rtol=0)
+    assert [node.args[4] for node in attentions(module)] == ([24, 0] if family == "gemma3_text" else [0])
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("gemma2", {"head_dim": 16}, "caps its scores"),
+        ("mixtral", {}, "experts"),
+        ("bloom", {}, "attention interface"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal nor a sliding window"),
+        ("phi3", LONG_ROPE, "shorter --context"),
+    ],
+)
+def test_refusals(family, changes, reason):
+    with pytest.raises(ToolError, match=reason):
+        trace(tiny.decoder(family, **changes), 512, TEXT)
+
+
+def test_positions_that_are_rescaled_only_beyond_the_context():
+    module, expected = trace(tiny.decoder("phi3", num_hidden_layers=1, **LONG_ROPE), 128, TEXT)
+    torch.testing.assert_close(module(*with_positions(TEXT)), expected, atol=1e-4, rtol=0)
+
+
+def test_state_beside_the_cache_is_refused():
+    model = tiny.decoder("qwen2", num_hidden_layers=1)
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
+    with pytest.raises(ToolError, match="keeps state"):
+        trace(model, 512, TEXT)
