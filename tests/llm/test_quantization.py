@@ -105,8 +105,8 @@ def test_no_width_is_left_in_float():
     assert not stored_linears(module) and error(module(x), model(x)) < 0.02
 
 
-@pytest.mark.parametrize(("width", "bits"), [(64, 4), (64, 8), (40, 4)])
-def test_a_tied_table_is_looked_up_to_eight_bits(width, bits):
+@pytest.mark.parametrize(("width", "bits", "most"), [(64, 4, 3e-3), (64, 8, 1e-4), (40, 4, 1e-4)])
+def test_a_tied_table_is_looked_up_to_six_or_eight_bits(width, bits, most):
     class Tied(nn.Module):
         def __init__(self):
             super().__init__()
@@ -119,7 +119,7 @@ def test_a_tied_table_is_looked_up_to_eight_bits(width, bits):
     model, tokens = Tied(), torch.randint(100, (400,))
     module = traced(model, tokens)
     assert len(quantize_weights(module, [(tokens,)], bits, None, no_progress)) == 1
-    assert error(module(tokens)[0], model(tokens)[0]) < 1e-3
+    assert error(module(tokens)[0], model(tokens)[0]) < most
 
 
 def test_nan_in_calibration_is_told():

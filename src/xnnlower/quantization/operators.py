@@ -39,6 +39,17 @@ def integer_lookup(indices: torch.Tensor, values: torch.Tensor, scales: torch.Te
     return decomposed.embedding_byte(values, scales, None, -128, 127, indices)
 
 
-def nibble_lookup(indices: torch.Tensor, nibbles: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Takes the high half of each byte first."""
-    return decomposed.embedding_4bit(nibbles, scales, None, -8, 7, indices)
+def refined_lookup(
+    indices: torch.Tensor,
+    nibbles: torch.Tensor,
+    scales: torch.Tensor,
+    crumbs: torch.Tensor,
+    steps: torch.Tensor,
+    zeros: torch.Tensor,
+) -> torch.Tensor:
+    """The sum of a 4-bit table and of a 2-bit one.
+
+    The first takes the high half of each byte first, and the second the lowest bits.
+    """
+    coarse = decomposed.embedding_4bit(nibbles, scales, None, -8, 7, indices)
+    return coarse + decomposed.embedding_2bit(crumbs, steps, zeros, -2, 1, indices)

@@ -31,16 +31,14 @@ def replace_lookup(module: fx.GraphModule, node: fx.Node) -> None:
 def replace_tied_lookup(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded: Rounded, bits: int) -> None:
     """Reads the very bytes that the linear with the same weight has, so that a file can store them once.
 
-    Four bits are too few for a lookup, so a second table of four holds what the first one misses.
+    Four bits are too few for a lookup, so a second table of two holds what the first one misses.
     """
     mixer = basis.mixer
     with module.graph.inserting_before(node):
         if bits == 8:
             rows = _bytes_lookup(module, node, rounded)
         else:
-            missed = basis.of_weight(weight_of(module, node)).sub_(rounded.real())
-            parts = {"coarse": rounded, "fine": round_to_nearest(missed, 4)}
-            rows = _call(node, torch.add, *(_nibble_lookup(module, node, name, part) for name, part in parts.items()))
+            rows = _refined_lookup(module, node, basis.of_weight(weight_of(module, node)), rounded)
             # The lookup reads the halves of a byte in the other order than XNNPACK, and the mixer swaps them back.
             assert mixer is not None
             mixer = mixer[:, torch.arange(len(mixer)) ^ 1]
@@ -54,10 +52,21 @@ def _bytes_lookup(module: fx.GraphModule, node: fx.Node, rounded: Rounded) -> fx
     return _call(node, operators.integer_lookup, node.args[1], *table)
 
 
-def _nibble_lookup(module: fx.GraphModule, node: fx.Node, name: str, rounded: Rounded) -> fx.Node:
+def _refined_lookup(module: fx.GraphModule, node: fx.Node, weight: torch.Tensor, rounded: Rounded) -> fx.Node:
+    """Gives each pair of columns swapped."""
+    missed = weight.addcmul_(rounded.values, rounded.scales[:, None], value=-1)
+    # For normal errors, the best four levels are one standard deviation apart, at -1.5, -0.5, 0.5 and 1.5.
+    steps = (missed.norm(dim=1) / missed.shape[1] ** 0.5).clamp(min=torch.finfo().tiny)
+    levels = missed.div_(steps[:, None]).floor_().clamp_(-2, 1).add_(2).to(torch.uint8)
     unsigned = (rounded.values + 8).to(torch.uint8)
-    tensors = {name: unsigned[:, 0::2] | (unsigned[:, 1::2] << 4), f"{name}_scales": rounded.scales}
-    return _call(node, operators.nibble_lookup, node.args[1], *_stored(module, node, **tensors))
+    tables = {
+        "nibbles": unsigned[:, 0::2] | (unsigned[:, 1::2] << 4),
+        "scales": rounded.scales,
+        "crumbs": levels[:, 1::4] | (levels[:, 0::4] << 2) | (levels[:, 3::4] << 4) | (levels[:, 2::4] << 6),
+        "steps": steps,
+        "zeros": torch.full_like(steps, -0.5),
+    }
+    return _call(node, operators.refined_lookup, node.args[1], *_stored(module, node, **tables))
 
 
 def _stored(module: fx.GraphModule, owner: fx.Node, **tensors: torch.Tensor | None) -> list[fx.Node | None]:
