@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NEXT := .venv-next
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint docs bench fuzz test-next
+.PHONY: demo test lint docs bench fuzz test-next test-runtimes test-arm test-llm cases
 
 # What other packages warn of is shown only if the demo fails.
 demo: $(VENV)/.ready
@@ -34,6 +35,24 @@ fuzz: $(VENV)/.ready
 # The tests on the newest supported ExecuTorch, in an environment of its own.
 test-next: $(NEXT)/.ready
 	$(NEXT)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# Whole exports of each family and of two pretrained models, and our partitioner in export_llm.
+test-llm: $(VENV)/.ready
+	$(BIN)/python -m pytest -q -p no:logging tests/llm/slow_*.py
+
+# The operator tests' files, and each known difference, on the wheels of ExecuTorch 1.0 to 1.6. Linux, with a C++ compiler.
+test-runtimes: cases
+	$(BIN)/python -m pytest -q -n auto tests/runtimes/test_differences.py tests/runtimes/test_recorded.py::test_release
+
+# The same files on three emulated Arm CPUs, and the commands that use the emulator or a phone.
+test-arm: cases
+	command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && command -v cc || \
+		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq qemu-user g++-aarch64-linux-gnu gcc; }
+	$(BIN)/python -m pytest -q -n auto tests/runtimes/test_recorded.py::test_arm tests/runtimes/test_arm_commands.py
+
+cases: $(VENV)/.ready
+	rm -rf build/cases
+	$(BIN)/python -m pytest -q -n auto -p tests.runtimes.recording --record build/cases tests/backend
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

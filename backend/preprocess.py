@@ -21,6 +21,7 @@ from xnnlower.backend.reading.constants import Constants
 from xnnlower.backend.tuning.measuring import measurer
 from xnnlower.serialization.blob import write_blob
 from xnnlower.serialization.graph import Inline
+from xnnlower.serialization.requirements import oldest_runtime
 from xnnlower.serialization.verify import verify_for_writing
 
 _ALIGNMENT = 16
@@ -96,6 +97,8 @@ def compile_program(program: ExportedProgram, context: Context, shared: Collecti
     def write(outputs: Sequence[Node]) -> Encoded:
         encoded = encode(outputs, len(inputs), context.options.source_map, may_inline=not shared)
         verify_for_writing(encoded.graph)
+        needed, reason = oldest_runtime([encoded.graph])
+        assert context.target.has_runtime(needed), f"{reason} needs ExecuTorch {needed}"
         return encoded
 
     return lowered(outputs, Job(context, emitter.inputs, shared, tuner), write)

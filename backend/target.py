@@ -60,6 +60,15 @@ class Target:
         """Whether this version of ExecuTorch must load the file."""
         return Version(version) >= Version(self.runtime or DEFAULT_RUNTIME)
 
+    def has_runtime(self, version: str) -> bool:
+        """Whether the file may use what came with this version."""
+        return Version(version) <= Version(self.runtime or DEFAULT_RUNTIME)
+
+    @property
+    def computes_in_half(self) -> bool:
+        """Not if an older runtime than 1.5 is named, which can't load float16 nodes on every CPU of this kind."""
+        return self.runtime is None or self.has_runtime("1.5") or self.has(Feature.FLOAT16)
+
     def has(self, feature: Feature) -> bool:
         return feature in _CPUS[self.cpu]
 

@@ -99,7 +99,13 @@ int xnn_invoke_runtime(void* runtime);
 int xnn_get_runtime_profiling_info(void* runtime, int what, size_t size, void* buffer, size_t* needed);
 int xnn_delete_runtime(void* runtime);
 """
-ffi.cdef(_DECLARATIONS)
+# In executorch::extension::threadpool: get_threadpool(), get_pthreadpool() and ThreadPool::get_thread_count().
+SHARED_POOL = "_ZN10executorch9extension10threadpool14get_threadpoolEv"
+SHARED_POOL_HANDLE = "_ZN10executorch9extension10threadpool15get_pthreadpoolEv"
+SHARED_POOL_SIZE = "_ZNK10executorch9extension10threadpool10ThreadPool16get_thread_countEv"
+ffi.cdef(
+    _DECLARATIONS + f"void* {SHARED_POOL}(void); void* {SHARED_POOL_HANDLE}(void); size_t {SHARED_POOL_SIZE}(void*);"
+)
 
 
 @functools.cache
@@ -141,6 +147,6 @@ def _find_library() -> Path:
             if (path := Path(folder, "lib", name)).exists():
                 return path
     raise LibraryError(
-        f"this executorch wheel has no XNNPACK library (lib/{_FILE_NAMES[0]}); the Linux wheels have it from 1.5 on. "
-        "Exporting works without it, and ExecuTorch's own runtime can run the result"
+        f"this executorch wheel has no XNNPACK library (lib/{_FILE_NAMES[0]}); the Windows wheel never has. "
+        "Only tuning, profiling and xnnlower's own runtime need it"
     )

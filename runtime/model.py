@@ -21,6 +21,7 @@ from xnnlower.serialization.program import (
     XNNPACK_BACKEND,
     ControlFlow,
     Dynamism,
+    KernelCall,
     Method,
     OperatorList,
     ProgramValue,
@@ -143,8 +144,23 @@ def _is_same_scalar(given: object, expected: ProgramValue) -> bool:
     return np.ndim(given) == 0 and bool(given == expected)  # type: ignore[arg-type]
 
 
+def _only_measures(call: KernelCall, method: Method) -> bool:
+    """Sizes that pass between delegates, which never read them."""
+    is_arithmetic = call.operator.startswith(("aten::sym_", "executorch_prim::")) and bool(call.arguments)
+    return (
+        is_arithmetic
+        and isinstance(method.values[call.arguments[-1]], int)
+        and call.arguments[-1] not in method.outputs
+    )
+
+
 def _check_fully_delegated(method: Method) -> None:
-    needs = [name if count == 1 else f"{name} ({count} calls)" for name, count in Counter(method.operators).items()]
+    operators = Counter(
+        call.operator
+        for call in method.instructions
+        if isinstance(call, KernelCall) and not _only_measures(call, method)
+    )
+    needs = [name if count == 1 else f"{name} ({count} calls)" for name, count in operators.items()]
     backends = dict.fromkeys(call.delegate.backend for call in method.delegate_calls)
     needs += [f"a delegate of {backend}" for backend in backends if backend != XNNPACK_BACKEND]
     if ControlFlow() in method.instructions:

@@ -21,7 +21,6 @@ class Encoded:
 
 
 def encode(outputs: Sequence[Node], input_count: int, source_map: bool = False, may_inline: bool = False) -> Encoded:
-    outputs = _each_with_a_value_of_its_own(outputs)
     order = in_order(outputs)
     packer = Packer(may_inline and is_worth_inlining([node.params for node in order if node.op is Virtual.CONSTANT]))
     values: list[wire.Value] = []
@@ -66,16 +65,9 @@ def encode(outputs: Sequence[Node], input_count: int, source_map: bool = False, 
         outputs={position: ids[node] for position, node in enumerate(outputs, input_count)},
         sources=sources,
     )
-    return Encoded(graph, packer.named_data, debug_handles)
-
-
-def _each_with_a_value_of_its_own(outputs: Sequence[Node]) -> list[Node]:
-    """A value is tied to one argument, so an input or a repeated output is copied."""
-    results: dict[Node, None] = {}
-    for node in outputs:
-        taken = node in results or node.op is Virtual.INPUT
-        results[Node(Op.Copy, (node,), node.shape, type=node.type, origins=node.origins) if taken else node] = None
-    return list(results)
+    scales = (getattr(value.quantization, "scales", None) for value in values)
+    used = (each.key for each in (*(value.constant for value in values), *scales) if isinstance(each, wire.Named))
+    return Encoded(graph, {key: packer.named_data[key] for key in used}, debug_handles)
 
 
 def _is_stored_transposed(layer: Node) -> bool:

@@ -1,5 +1,6 @@
 """The stored form of a filter and its bias: element type, scales, bytes and key."""
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +8,9 @@ from typing import NamedTuple
 import torch
 
 from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import FLOAT
 from xnnlower.backend.ir.layers import bias_of, filter_of, output_axis
+from xnnlower.backend.ir.sizes import example
 from xnnlower.backend.ir.weights import Weights, raw_bytes, spread
 from xnnlower.backend.passes.precision.int8 import channel_scales, fits_int4
 from xnnlower.serialization import graph as wire
@@ -41,12 +44,37 @@ class Packer:
         self.named_data: dict[str, Stored] = {}
         self._inline = inline
         self._by_digest: dict[bytes, bytes] = {}
+        self._first_keys: dict[bytes, Named] = {}  # By a filter's bytes.
 
     def values(self, layer: Node, transposed: bool) -> list[Value]:
         """The values of the layer's filter and, if it has one, its bias."""
-        filter, bias, source = filter_of(layer), bias_of(layer), layer.source.type
+        filter, *rest = self._packed(layer, transposed, bias_of(layer))
+        own = filter.constant
+        if (
+            not isinstance(own, Named)
+            or (first := self._first_keys.setdefault(self.named_data[own.key].data, own)) == own
+        ):
+            return [filter, *rest]
+        # Loaded from a buffer, two keys with the same bytes have one address, and the weight cache takes one for the
+        # other. So a later use gets bytes of its own: in its bias where that will do, which spares a second filter.
+        if not _is_cached_by_bias(layer):
+            return [self._marked(filter, own.key), *rest]
+        if not rest:
+            _, *rest = self._packed(layer, transposed, torch.zeros(example(layer.shape[-1])))
+        return [dataclasses.replace(filter, constant=first), self._marked(rest[0], own.key)]
+
+    def _marked(self, value: Value, mark: str) -> Value:
+        """The value with `mark` after its bytes, where nothing reads it."""
+        assert isinstance(value.constant, Named)
+        data, tag = self.named_data[value.constant.key]
+        return dataclasses.replace(value, constant=self._named(data + mark.encode(), "", tag))
+
+    def _packed(self, layer: Node, transposed: bool, bias: torch.Tensor | None) -> list[Value]:
+        filter, source = filter_of(layer), layer.source.type
         # The runtime's weight cache finds packed weights by key alone, so keys cover all that packing depends on.
         use = repr((layer.op, layer.params, layer.flags, transposed, source, layer.type, layer.inputs[1].shape))
+        if bias is not None and not _is_cached_by_bias(layer):
+            use += hashlib.sha256(raw_bytes(bias)).hexdigest()
         tag = filter.external_tag
         if filter.scales is None or layer.op is Op.BatchMatrixMultiply:
             values = _as_half(filter) if self._inline and layer.op is not Op.BatchMatrixMultiply else filter.real()
@@ -96,12 +124,19 @@ class Packer:
     def _stored(self, values: torch.Tensor, use: str, tag: str | None) -> Named | Inline:
         """Keys that differ only in their use share one copy of the bytes in the file."""
         data = raw_bytes(values)
-        if self._inline:
-            return Inline(data)
+        return Inline(data) if self._inline else self._named(data, use, tag)
+
+    def _named(self, data: bytes, use: str, tag: str | None) -> Named:
         digest = hashlib.sha256(data).digest()
         key = hashlib.sha256(digest + repr((use, tag)).encode()).hexdigest()[:32]
         self.named_data[key] = Stored(self._by_digest.setdefault(digest, data), tag)
         return Named(key, len(data))
+
+
+def _is_cached_by_bias(layer: Node) -> bool:
+    """Whether the weight cache tells layers apart by their bias too. Other kernels pack a bias without telling it."""
+    is_float = layer.type == FLOAT and filter_of(layer).scales is None
+    return layer.op is not Op.BatchMatrixMultiply and (is_float or isinstance(layer.type.quantization, wire.PerTensor))
 
 
 def _as_half(filter: Weights) -> torch.Tensor:

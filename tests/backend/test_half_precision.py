@@ -74,7 +74,7 @@ def test_padding_after_a_node_that_xnnpack_widens():
 
 def test_filters_that_xnnpack_widens_load_with_the_weight_cache(tmp_path):
     model = Model(lambda m, x: m.layer(enlarged(x)), layer=nn.Conv2d(8, 8, 3).half())
-    lowered = check(model, torch.randn(1, 8, 4, 4).half(), tolerance=HALF)
+    lowered = check(model, torch.randn(1, 8, 4, 4).half(), tolerance=HALF, runtime="1.5")
     assert lowered.datatypes("Conv2d", 1) == {"FP16"}
     (tmp_path / "model.pte").write_bytes(lowered.pte)
     # glibc then fills fresh memory, so the cache's uninitialized callback is never null by luck.

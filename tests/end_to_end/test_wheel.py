@@ -17,9 +17,13 @@ numpy.testing.assert_allclose(y, model(x).detach(), atol=1e-5)
 """
 
 
-def test_installed_package_lowers_and_runs_outside_the_checkout(tmp_path):
+def test_checkout_without_symbolic_links_installs_and_runs_elsewhere(tmp_path):
     source, target = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    for link in [path for path in source.rglob("*") if path.is_symlink()]:
+        destination = os.readlink(link)
+        link.unlink()
+        link.write_text(destination)  # As git does on Windows.
     install = [
         sys.executable,
         "-m",
@@ -34,5 +38,6 @@ def test_installed_package_lowers_and_runs_outside_the_checkout(tmp_path):
     ]
     subprocess.run(install, check=True)
     shutil.rmtree(source)
+    assert (target / "xnnlower/stock/runner.cpp").exists() and (target / "xnnlower/tools/profile.html").exists()
     result = subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(target)})
     assert result.returncode == 0

@@ -31,7 +31,7 @@ def is_illegal(node: Node) -> bool:
 
 def make_constants_at_run_time(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     live = [node for node in in_order(outputs) if node.op is Virtual.INPUT]
-    one = _one(min(live or inputs, key=lambda node: (node.type != FLOAT, node.params)))
+    one = one_beside(corner_of(min(live or inputs, key=lambda node: (node.type != FLOAT, node.params))))
     made: dict[Node, Node] = {}
 
     def safe(node: Node) -> Node:
@@ -47,12 +47,16 @@ def make_constants_at_run_time(outputs: Sequence[Node], inputs: Sequence[Node]) 
     return [safe(node) for node in substitute(outputs, with_safe_inputs)]
 
 
-def _one(source: Node) -> Node:
-    """1.0, as padding beside one element of an input."""
+def corner_of(source: Node) -> Node:
+    """Its first element, in float32."""
     source = source if source.rank else nodes.reshape(source, (1,))
     ones, zeros = (1,) * source.rank, (0,) * source.rank
-    corner = nodes.convert(Node(Op.StaticSlice, (source,), ones, Slice(zeros, ones), type=source.type), FLOAT)
-    return nodes.reshape(Node(Op.StaticSlice, (nodes.pad(corner, ones, zeros, 1.0),), ones, Slice(zeros, ones)), (1,))
+    return nodes.convert(Node(Op.StaticSlice, (source,), ones, Slice(zeros, ones), type=source.type), FLOAT)
+
+
+def one_beside(source: Node) -> Node:
+    """1.0, as padding beside a float32 tensor."""
+    return nodes.reshape(corner_of(nodes.pad(source, (1,) * source.rank, (0,) * source.rank, 1.0)), (1,))
 
 
 def _multiplied(one: Node, constant: Node) -> Node:

@@ -14,6 +14,9 @@ from xnnlower.loading.models import Model, ModelSource, load_model
 from xnnlower.loading.pte_files import INPUT_NAMES_METHOD
 from xnnlower.loading.sizes import input_nodes
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.runtime.errors import LibraryError
+from xnnlower.runtime.library import xnnpack
+from xnnlower.runtime.thread_pool import ThreadPool
 from xnnlower.stock import runtime as stock_runtime  # noqa: F401  (quantizing outside a delegate needs its kernels' schemas)
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.errors import ToolError, failing_as
@@ -44,7 +47,10 @@ def partitioners(**options: Any) -> Callable[[], XnnpackPartitioner]:
     """What makes a partitioner for each lowering. A bad option is told now, before the model loads."""
     try:
         XnnpackPartitioner(**options)
-    except ValueError as error:
+        if options.get("tune"):
+            xnnpack()
+            ThreadPool(options["threads"]).close()
+    except (ValueError, LibraryError) as error:
         raise ToolError(str(error)) from None
     return functools.partial(XnnpackPartitioner, **options)
 

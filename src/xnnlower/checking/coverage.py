@@ -22,6 +22,7 @@ from xnnlower.loading.programs import all_nodes
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.partitioner.report import Refusal
 from xnnlower.serialization.pte import read_pte
+from xnnlower.serialization.requirements import LLM_KERNELS, Requirements, requirements_of
 from xnnlower.stock import runtime as stock_runtime
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import Report
@@ -47,6 +48,7 @@ class Explanation(Report):
     delegated_flops: int
     refusals: list[RefusalGroup]  # Those with no kernel first, then the largest groups.
     missing_kernels: list[str]
+    requirements: Requirements | None = None  # None if no file could be made.
 
     @property
     def fully_delegated(self) -> bool:
@@ -72,6 +74,7 @@ def lower_and_explain(prepared: Prepared, partitioner: XnnpackPartitioner) -> tu
         delegated_flops=delegated_flops,
         refusals=_grouped(partitioner.report, missing),
         missing_kernels=missing,
+        requirements=None if pte is None else requirements_of(read_pte(pte)),
         notes=prepared.notes,
     )
 
@@ -112,7 +115,8 @@ def _bytes_and_missing_kernels(edge: EdgeProgramManager, outside: list[fx.Node])
         if not without_schema:
             raise
         return None, without_schema
-    return pte, sorted(set(read_pte(pte).methods["forward"].operators) - stock_runtime.kernel_names())
+    operators = {name for method in read_pte(pte).methods.values() for name in method.operators}
+    return pte, sorted(name for name in operators - stock_runtime.kernel_names() if not name.startswith(LLM_KERNELS))
 
 
 def _lacks_out_variant(target: torch._ops.OpOverload) -> bool:

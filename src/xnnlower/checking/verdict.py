@@ -10,6 +10,7 @@ from xnnlower.checking.divergence import Divergence, first_divergence
 from xnnlower.loading.programs import run_eagerly
 from xnnlower.loading.sizes import at_other_sizes, shapes_of
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.stock import runtime as stock_runtime
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError, failing_as, one_line
 from xnnlower.support.files import FilePath
@@ -47,6 +48,8 @@ def verify_prepared(
     """`pte` is bytes if it was just lowered with `new_partitioner`, and a path if its origin is unknown."""
     progress("Checking against eager")
     program, notes = prepared.program, prepared.notes
+    if stock_runtime.core_library() is None:
+        notes.append("This executorch wheel can't turn on the weight cache, so the check is less like a phone.")
     runs = _eager_runs(prepared)
     quantization_error = None
     if runs[0].unquantized is not None:

@@ -69,6 +69,7 @@ def build_parser(*command_files: Callable[[AddCommand], None]) -> argparse.Argum
     _add_pte(profile)
     profile.add_argument("--inputs", nargs="+", metavar="FILE", help=".npy or .npz files (default: random inputs)")
     profile.add_argument("--runs", type=count, metavar="N", help="timed runs (default: 10)")
+    profile.add_argument("--phase", choices=("decode", "prompt"), help="of a language model (default: decode)")
     profile.add_argument("--html", metavar="FILE", help="write a page with charts and a sortable table")
     profile.add_argument("--trace", metavar="FILE", help="write a trace for Perfetto")
     _add_all(profile)
@@ -107,6 +108,9 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", choices=TARGET_NAMES, help="the CPU to be fastest on (default: any)")
+    parser.add_argument(
+        "--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file (default: 1.4.1)"
+    )
 
 
 def _add_pte(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from xnnlower import tools
+from xnnlower.cli import llm
 from xnnlower.cli.arguments import build_parser
 from xnnlower.cli.rendering import Parts, render
 from xnnlower.cli.terminal import consoles, showing_progress, text
@@ -19,7 +20,7 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = vars(build_parser().parse_args(argv))
+    options = vars(build_parser(llm.add_commands).parse_args(argv))
     debug = options.pop("debug", False)
     with consoles(keep_noise=debug) as (results, messages):
         try:
@@ -52,7 +53,7 @@ def _run(options: dict[str, Any], results: Console, messages: Console) -> int:
             if command != "inspect":
                 options["progress"] = progress
             call = options.pop("call", None)  # A command that prints as it runs needs the console.
-            report = call(results, **options) if call else getattr(tools, command)(**options)
+            report = call(None if as_json else results, **options) if call else getattr(tools, command)(**options)
     except CheckFailed as error:
         show(error.report, render)
         raise

@@ -17,9 +17,11 @@ from xnnlower.cli.terminal import text
 if TYPE_CHECKING:  # Importing the reports would import torch.
     from xnnlower.checking.coverage import Explanation, RefusalGroup
     from xnnlower.checking.verdict import Verification
+    from xnnlower.serialization.requirements import Requirements
     from xnnlower.support.report import Report
     from xnnlower.tools.benchmarking import Benchmark
     from xnnlower.tools.inspecting import Argument, Inspection, MethodContents
+    from xnnlower.tools.llm_timing import LlmBenchmark
     from xnnlower.tools.lowering import Lowering
     from xnnlower.tools.profiling import Profile
     from xnnlower.tools.running import Run
@@ -37,6 +39,8 @@ def render(report: Report, every_row: bool) -> Parts:
         "Explanation": _explanation,
         "Verification": _verification,
         "Benchmark": _benchmark,
+        "LlmBenchmark": _llm_benchmark,
+        "Report": lambda report: iter(()),
         "Profile": lambda profile: _profile(profile, limit),
         "Inspection": lambda inspection: _inspection(inspection, limit),
         "Run": _run,
@@ -51,6 +55,7 @@ def _lowering(report: Lowering) -> Parts:
     if outside := report.explanation.operators - report.explanation.delegated_operators:
         yield text(f"Outside the delegates: {counted(outside, 'operator')}. `xnnlower explain` says why.")
     yield from _missing_kernels(report.explanation)
+    yield from requirements(report.explanation.requirements)
     if report.verification is None:
         yield text("Not checked against eager.", "yellow")
     else:
@@ -67,6 +72,7 @@ def _explanation(report: Explanation) -> Parts:
     yield text(_coverage(report), "bold")
     if report.fully_delegated:
         yield text("Everything is delegated.", "green")
+    yield from requirements(report.requirements)
     for group in report.refusals:
         yield ""
         yield from _refusal_group(group)
@@ -97,6 +103,15 @@ def _missing_kernels(report: Explanation) -> Parts:
     if report.missing_kernels:
         kernels = ", ".join(report.missing_kernels)
         yield text(f"Loading will fail with error 0x14, unless the app brings its own {kernels}.", "bold red")
+
+
+def requirements(needs: Requirements | None) -> Parts:
+    if needs:
+        reason = f", for {needs.runtime_reason}" if needs.runtime_reason else ""
+        if needs.runtime_without_float16 != needs.runtime:
+            reason += f"; {needs.runtime_without_float16} on CPUs without float16 arithmetic"
+        yield text(f"The delegates need ExecuTorch {needs.runtime} or later{reason}.")
+        yield text(f"Link on Android: {', '.join(needs.android)}. On iOS: {', '.join(needs.ios)}.")
 
 
 def _verification(report: Verification) -> Parts:
@@ -148,6 +163,13 @@ def _benchmark(report: Benchmark) -> Parts:
             yield text(f"{entry.name}: {entry.failure}", "red")
 
 
+def _llm_benchmark(report: LlmBenchmark) -> Parts:
+    yield text(f"{report.path}: median speeds on {counted(report.threads, 'thread')}", "bold")
+    for speed in report.speeds:
+        what = f"A prompt of {speed.tokens} tokens" if speed.phase == "prompt" else f"Decoding after {speed.after}"
+        yield text(f"{what}: {speed.tokens_per_second:.1f} tokens a second")
+
+
 def _profile(report: Profile, limit: int | None) -> Parts:
     def time(milliseconds: float) -> tuple[str, str]:
         return f"{milliseconds:.3f}", f"{report.share(milliseconds):.1%}"
@@ -167,6 +189,10 @@ def _profile(report: Profile, limit: int | None) -> Parts:
 def _inspection(report: Inspection, limit: int | None) -> Parts:
     weight_bytes = file_size(sum(weight.bytes for weight in report.weights))
     yield text(f"{report.path}: {file_size(report.bytes)}, with {weight_bytes} of weights", "bold")
+    yield from requirements(report.requirements)
+    if model := report.language_model:
+        sizes = f"a context of {model.context} tokens, chunks of {model.chunk} and a vocabulary of {model.vocabulary}"
+        yield text(f"A language model with {sizes}. End tokens: {', '.join(map(str, model.end_tokens)) or 'none'}")
     for method in report.methods:
         yield from _method(method, limit)
     rows = [(file_size(w.bytes), w.datatype, _shapes([w.shape]), w.used_by, w.module) for w in report.weights]

@@ -39,17 +39,18 @@ def consoles(keep_noise: bool) -> Iterator[tuple[Console, Console]]:
 
 @contextlib.contextmanager
 def _console(descriptor: int) -> Iterator[Console]:
-    with open(os.dup(descriptor), "w", errors="backslashreplace") as file:
+    # A reader such as `head` may leave before the end.
+    with contextlib.suppress(BrokenPipeError), open(os.dup(descriptor), "w", errors="backslashreplace") as file:
         width = None if file.isatty() else _PIPE_WIDTH
         yield Console(file=file, width=width, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 @contextlib.contextmanager
 def showing_progress(console: Console) -> Iterator[Progress]:
-    """A spinner on a terminal, and a line for each step in a log."""
+    """A spinner on a terminal, and a line for each step in a log. An empty step ends it."""
     if not console.is_terminal:
-        yield lambda step: console.print(text(step))
+        yield lambda step: console.print(text(step)) if step else None
         return
     spinner = Spinner("dots")
-    with Live(spinner, console=console, transient=True, redirect_stdout=False, redirect_stderr=False):
-        yield lambda step: spinner.update(text=text(step))
+    with Live(spinner, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as live:
+        yield lambda step: spinner.update(text=text(step)) if step else live.stop()

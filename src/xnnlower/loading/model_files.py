@@ -77,7 +77,10 @@ def _read_pt2(path: Path) -> ExportedProgram:
             graphs = [member for member in members if member.match("models/*.json")]
             if not graphs:
                 raise ToolError(f"{path} is {_kind_of_archive(members)}; {_HOW_TO_SAVE}")
-            _register_containers(archive.read(str(graphs[0])).decode())
+            graph = archive.read(str(graphs[0])).decode()
+        _register_containers(graph)
+        if "torch.ops.llama." in graph:
+            importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
         # A program that was quantized before it was saved calls operators that these two define.
         importlib.import_module("torch.ao.quantization.fx._decomposed")
         importlib.import_module("torchao.quantization.quant_primitives")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from xnnlower.support.child import Child, Crash
 from xnnlower.support.errors import ToolError, one_line
@@ -16,6 +16,12 @@ _LOG_LINE = re.compile(r"\[(?!cpuinfo|threadpool)\w+\.(?:cpp|h):\d+\] (.+)")
 class RuntimeFailure(ToolError):
     """ExecuTorch's runtime refused a file or its inputs, or crashed on them."""
 
+    @classmethod
+    def of(cls, what: str, log: str) -> Self:
+        # The runtime's errors are bare numbers, and the first line that it logs says what they mean.
+        match = _LOG_LINE.search(log)
+        return cls(f"ExecuTorch's runtime {what}" + (f": {match[1].strip()}" if match else ""))
+
 
 class StockProcess(Child):
     def __init__(self, threads: int = 1) -> None:
@@ -25,9 +31,10 @@ class StockProcess(Child):
         self, pte: FilePath | bytes, arguments: Sequence[Any], method: str = "forward", data: FilePath | None = None
     ) -> list[Any]:
         """Load the method afresh, as a phone would, and call it once. Arguments and results are numpy arrays."""
+        # While the last method lives, its file is mapped, and the weight cache offers its weights under their keys.
+        self.call("unload")
         if isinstance(pte, bytes):
             path = self.log.with_name("model.pte")
-            path.unlink(missing_ok=True)  # The child may still have the last one mapped.
             path.write_bytes(pte)
             pte = path
         return self.call("run", os.path.abspath(pte), method, list(arguments), data and os.path.abspath(data))
@@ -41,6 +48,4 @@ class StockProcess(Child):
             return super().call(method, *arguments)
         except Exception as error:
             what = f"crashed ({error})" if isinstance(error, Crash) else f"failed ({one_line(error)})"
-            # The runtime's errors are bare numbers, and the first line that it logs says what they mean.
-            match = _LOG_LINE.search(self.log.read_text(errors="replace"))
-            raise RuntimeFailure(f"ExecuTorch's runtime {what}" + (f": {match[1].strip()}" if match else "")) from None
+            raise RuntimeFailure.of(what, self.log.read_text(errors="replace")) from None

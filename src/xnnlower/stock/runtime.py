@@ -1,6 +1,7 @@
 """ExecuTorch's own runtime, set up as it is on a phone."""
 
 import ctypes
+import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -62,8 +63,19 @@ def kernel_names() -> set[str]:
     return set(bindings._get_operator_names())
 
 
+def core_library() -> Path | None:
+    """The Windows wheel has none: its runtime is inside the bindings, so its weight cache can't be turned on."""
+    return next((path for folder in executorch.__path__ for path in Path(folder).glob("lib/libexecutorch.*")), None)
+
+
+def load_llm_kernels() -> None:
+    """Phones link them. Here they are a library apart, which also defines their operators in torch."""
+    importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
+
+
 def _enable_weight_cache() -> None:
-    library = next(path for folder in executorch.__path__ for path in Path(folder, "lib").glob("libexecutorch.*"))
+    if (library := core_library()) is None:
+        return
     set_option = ctypes.CDLL(str(library))[_SET_OPTION]
     set_option.argtypes = (ctypes.c_char_p, _OptionSpan)
     option = _BackendOption(b"weight_cache_enabled", True)

@@ -39,7 +39,7 @@ class Child(contextlib.AbstractContextManager):
     def __init__(self, factory: str, *arguments: Any) -> None:
         """`factory` is "module:name", and makes the object from `arguments`."""
         self._factory, self._arguments = factory, arguments
-        self._folder = tempfile.TemporaryDirectory(prefix="xnnlower-")
+        self._folder = tempfile.TemporaryDirectory(prefix="xnnlower-", ignore_cleanup_errors=True)
         self.log = Path(self._folder.name, "log")  # What the child printed during the latest call.
         self._start()
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from xnnlower.stock.process import StockProcess
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.report import Progress, Report, no_progress
+from xnnlower.tools.llm_timing import LlmBenchmark, bench_language_model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,15 +46,23 @@ def bench(
     inputs: Inputs = None,
     *,
     target: str = "any",
+    runtime: str | None = None,
     quantize: str | None = None,
     calibration: Any = None,
     tune: bool = False,
     threads: int = 1,
     runs: int = 20,
     progress: Progress = no_progress,
-) -> Benchmark:
-    """Time the three in turns. Both files run on ExecuTorch's runtime, and one that fails is reported as failed."""
-    ours = partitioners(target=target, tune=tune, threads=threads, progress=progress)()
+) -> Benchmark | LlmBenchmark:
+    """Time the three in turns. Both files run on ExecuTorch's runtime, and one that fails is reported as failed.
+
+    A language model's .pte is timed alone, on a prompt and on decoding.
+    """
+    if isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".pte"):
+        if inputs is not None or quantize or calibration is not None or tune or runtime or target != "any":
+            raise ToolError("a .pte is timed as it is, so only --threads and --runs apply")
+        return bench_language_model(model, threads, runs, progress)
+    ours = partitioners(target=target, runtime=runtime, tune=tune, threads=threads, progress=progress)()
     rivals = {"xnnlower": ours, "stock": StockPartitioner()}
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(StockProcess(threads)) for name in rivals}

@@ -14,12 +14,13 @@ def explain(
     inputs: Inputs = None,
     *,
     target: str = "any",
+    runtime: str | None = None,
     quantize: str | None = None,
     calibration: Any = None,
     progress: Progress = no_progress,
 ) -> Explanation:
     """Lower the model in memory, and report on every operator that stays outside the delegates."""
-    new_partitioner = partitioners(target=target)
+    new_partitioner = partitioners(target=target, runtime=runtime)
     prepared = prepare(model, inputs, quantize, calibration, progress)
     progress("Lowering")
     return lower_and_explain(prepared, new_partitioner())[1]

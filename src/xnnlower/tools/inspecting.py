@@ -6,12 +6,14 @@ import json
 import os
 from collections import Counter
 
+from xnnlower.llm.files import LanguageModel
 from xnnlower.loading.pte_files import INPUT_NAMES_METHOD, Signature, reading_files
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.errors import FormatError
 from xnnlower.serialization.graph import Graph, Node, Shape
 from xnnlower.serialization.program import XNNPACK_BACKEND, Delegate, Dynamism, ProgramValue, Tensor
 from xnnlower.serialization.pte import read_pte
+from xnnlower.serialization.requirements import Requirements, requirements_of
 from xnnlower.support.files import FilePath
 from xnnlower.support.report import Report
 
@@ -65,6 +67,8 @@ class Inspection(Report):
     bytes: int
     methods: list[MethodContents]
     weights: list[Weight]  # Largest first. One that several nodes share is listed once.
+    language_model: LanguageModel | None = None  # What the file tells ExecuTorch's LLM runner.
+    requirements: Requirements | None = None
 
 
 def inspect(pte: FilePath) -> Inspection:
@@ -73,11 +77,13 @@ def inspect(pte: FilePath) -> Inspection:
     weights: dict[object, Weight] = {}
     with reading_files():
         program = read_pte(pte)
+        model = LanguageModel.of(program)
         for name in program.methods:
-            if name != INPUT_NAMES_METHOD:
+            if name != INPUT_NAMES_METHOD and not (model and name in model.constant_methods()):
                 methods.append(_method_contents(Signature.of(program, name), weights))
+        requirements = requirements_of(program)
     by_size = sorted(weights.values(), key=lambda weight: -weight.bytes)
-    return Inspection(os.fspath(pte), os.path.getsize(pte), methods, by_size, notes=[])
+    return Inspection(os.fspath(pte), os.path.getsize(pte), methods, by_size, model, requirements, notes=[])
 
 
 def _method_contents(signature: Signature, weights: dict[object, Weight]) -> MethodContents:

@@ -31,6 +31,7 @@ def lower(
     inputs: Inputs = None,
     *,
     target: str = "any",
+    runtime: str | None = None,
     quantize: str | None = None,
     calibration: Any = None,
     tune: bool = False,
@@ -41,7 +42,7 @@ def lower(
 ) -> Lowering:
     """Lower the model, check the result against eager, and only then replace `output`."""
     check_writable(output, [model, inputs, calibration])
-    new_partitioner = partitioners(target=target, tune=tune, threads=threads, progress=progress)
+    new_partitioner = partitioners(target=target, runtime=runtime, tune=tune, threads=threads, progress=progress)
     verification = None
     with StockProcess() if check else contextlib.nullcontext() as process:
         prepared = prepare(model, inputs, quantize, calibration, progress)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xnnlower import runtime
+from xnnlower.llm.files import LanguageModel
 from xnnlower.loading.pte_files import Signature, reading_files
 from xnnlower.runtime import OperatorProfile
 from xnnlower.runtime.memory import Data
@@ -23,6 +24,7 @@ from xnnlower.support.arrays import Inputs
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath, check_writable, replacing
 from xnnlower.support.report import Progress, Report, no_progress
+from xnnlower.tools.llm_timing import profile_language_model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +74,7 @@ def profile(
     runs: int = 10,
     method: str = "forward",
     data: FilePath | None = None,
+    phase: str | None = None,
     progress: Progress = no_progress,
 ) -> Profile:
     """Time each XNNPACK operator. Without `inputs`, random ones are made at the file's sizes."""
@@ -80,18 +83,14 @@ def profile(
         check_writable(path, [pte, data, inputs])
     notes: list[str] = []
     with reading_files():
-        signature = Signature.of(read_pte(pte), method)
-        arguments = (
-            plausible_inputs(signature.method.input_values) if inputs is None else signature.arguments(inputs, notes)
-        )
-        progress(f"Timing {runs} runs")
-        try:
-            operators = runtime.profile(pte, arguments, threads, runs, method, data or ())
-        except runtime.NotDelegatedError:
-            operators = _profile_delegates_alone(*read_method(pte, method, data or ()), threads, runs)
-            notes.append("The file is not fully delegated. Only its delegates are listed, timed on random data.")
-            progress("Timing the whole method on ExecuTorch's runtime")
-            notes.append(_whole_time(pte, arguments, method, data, threads, runs))
+        model = LanguageModel.of(read_pte(pte)) if method == "forward" and inputs is None and not data else None
+        if model:
+            progress(f"Timing {runs} runs")
+            operators = profile_language_model(pte, model, phase or "decode", threads, runs, notes)
+        elif phase:
+            raise ToolError("--phase is for a language model's file, without --inputs, --method or --data")
+        else:
+            operators = _profile_method(pte, inputs, method, data, threads, runs, notes, progress)
     has_sources = any(row.op for row in operators)
     if not has_sources:
         notes.append("The file does not record modules or source lines. Those that xnnlower writes do.")
@@ -108,6 +107,31 @@ def profile(
         with replacing(path) as file:
             file.write(render(report).encode(errors="replace"))
     return report
+
+
+def _profile_method(
+    pte: FilePath,
+    inputs: Inputs,
+    method: str,
+    data: FilePath | None,
+    threads: int,
+    runs: int,
+    notes: list[str],
+    progress: Progress,
+) -> list[OperatorProfile]:
+    signature = Signature.of(read_pte(pte), method)
+    arguments = (
+        plausible_inputs(signature.method.input_values) if inputs is None else signature.arguments(inputs, notes)
+    )
+    progress(f"Timing {runs} runs")
+    try:
+        operators = runtime.profile(pte, arguments, threads, runs, method, data or ())
+    except runtime.NotDelegatedError:
+        operators = _profile_delegates_alone(*read_method(pte, method, data or ()), threads, runs)
+        notes.append("The file is not fully delegated. Only its delegates are listed, timed on random data.")
+        progress("Timing the whole method on ExecuTorch's runtime")
+        notes.append(_whole_time(pte, arguments, method, data, threads, runs))
+    return operators
 
 
 def _profile_delegates_alone(

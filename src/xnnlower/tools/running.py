@@ -54,8 +54,9 @@ def run(
         try:
             with runtime.load(pte, threads, method, data or ()) as model:
                 engine, results = "xnnlower", model(*arguments)
-        except runtime.NotDelegatedError:
-            progress("Running on ExecuTorch's runtime, since the file is not fully delegated")
+        except (runtime.NotDelegatedError, runtime.LibraryError) as error:
+            cause = error if isinstance(error, runtime.LibraryError) else "the file is not fully delegated"
+            progress(f"Running on ExecuTorch's runtime, since {cause}")
             with StockProcess(threads) as process:
                 engine, results = "executorch", process.run(pte, arguments, method, data)
     arrays = {f"output_{number}": np.asarray(result) for number, result in enumerate(results) if result is not None}

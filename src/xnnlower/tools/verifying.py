@@ -22,13 +22,14 @@ def verify(
     inputs: Inputs = None,
     *,
     target: str = "any",
+    runtime: str | None = None,
     quantize: str | None = None,
     calibration: Any = None,
     tolerance: float | None = None,
     progress: Progress = no_progress,
 ) -> Verification:
     """Check `pte` against the model, or else a fresh lowering. A mismatch or a crash is a result, not an error."""
-    new_partitioner = partitioners(target=target)
+    new_partitioner = partitioners(target=target, runtime=runtime)
     has_quantized_weights = pte is not None and any(weight.datatype.startswith("q") for weight in inspect(pte).weights)
     with StockProcess() as process:
         prepared = prepare(model, inputs, quantize, calibration, progress)

@@ -1,0 +1,69 @@
+"""ExecuTorch's aarch64 libraries under qemu-user. It shows what a phone's kernels compute, and counts instructions."""
+
+import re
+import shutil
+import sys
+import tempfile
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import platformdirs
+from packaging.version import Version
+
+from xnnlower.stock.runner import SOURCE, Runner, compiled, linked_with, run_step
+from xnnlower.support.errors import ToolError
+from xnnlower.support.report import Progress, no_progress
+
+# QEMU's CPU for each Arm target. `max` has all that the installed QEMU can emulate: in 7.2, i8mm but no SME2.
+CPUS = {"armv8": "cortex-a53", "armv8.2": "cortex-a76", "armv8.6": "max", "armv9.2": "max"}
+QEMU, CROSS_COMPILER = "qemu-aarch64", "aarch64-linux-gnu-g++"
+NOT_A_TIME = "A count of instructions is not a time: it sees neither caches nor how long an instruction takes."
+
+
+def emulator(cpu: str, progress: Progress = no_progress, source: Path = SOURCE) -> Runner:
+    """The first use downloads ExecuTorch's aarch64 wheel and builds the runner. Raises ToolError."""
+    if missing := [program for program in (QEMU, CROSS_COMPILER, "cc") if not shutil.which(program)]:
+        packages = "qemu-user, g++-aarch64-linux-gnu and gcc"
+        raise ToolError(f"the Arm emulator lacks {missing[0]}; it needs Linux, with Debian's {packages}")
+    version = Version(metadata.version("executorch")).base_version
+    package = unpacked_wheel(version, "manylinux_2_28_aarch64", progress)
+    loader = run_step("finding Arm's C library", [CROSS_COMPILER, "-print-file-name=ld-linux-aarch64.so.1"])
+    system = Path(loader.strip()).resolve().parents[1]
+    return Runner(
+        [QEMU, "-cpu", cpu, "-L", system, "-plugin", _counter(), linked_with(package, CROSS_COMPILER, source)]
+    )
+
+
+def emulator_for(target: str, notes: list[str], progress: Progress) -> Runner | None:
+    """None for a target that is not Arm, and, with a note, if there is no emulator."""
+    if target not in CPUS:
+        return None
+    try:
+        return emulator(CPUS[target], progress)
+    except ToolError as error:
+        notes.append(f"The file ran on this CPU only, and not on an emulated {target}: {error}.")
+        return None
+
+
+def unpacked_wheel(version: str, platform: str, progress: Progress = no_progress) -> Path:
+    """The `executorch` folder of a wheel, which pip downloads once into the user's cache."""
+    home = platformdirs.user_cache_path("xnnlower", ensure_exists=True) / f"executorch-{version}-{platform}"
+    if not home.exists():
+        progress(f"Downloading ExecuTorch {version} for {platform}, once")
+        with tempfile.TemporaryDirectory(dir=home.parent) as folder:
+            choice = ["--no-deps", "--only-binary=:all:", "--python-version=3.11", f"--platform={platform}"]
+            command = [sys.executable, "-m", "pip", "download", *choice, "-d", folder, f"executorch=={version}"]
+            run_step(f"downloading ExecuTorch {version}", command)
+            with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
+                wheel.extractall(Path(folder, "unpacked"))
+            if not home.exists():  # Another process may have been quicker.
+                Path(folder, "unpacked").replace(home)
+    return home / "executorch"
+
+
+def _counter() -> Path:
+    major = int(re.findall(r"\d+(?=\.)", run_step("starting the emulator", [QEMU, "--version"]))[0])
+    # QEMU 9 refuses the first version of its interface for plugins, and earlier ones know no other.
+    options = ["-O2", "-shared", "-fPIC", f"-DINTERFACE_VERSION={1 if major < 9 else 2}"]
+    return compiled(SOURCE.with_name("instruction_counter.c"), "cc", options)

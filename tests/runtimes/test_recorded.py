@@ -1,0 +1,60 @@
+"""The files of the operator tests, which recording.py has kept, on other releases and on emulated Arm CPUs."""
+
+import functools
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from packaging.version import Version
+
+from tests.runtimes.replaying import replay
+from tests.runtimes.wheels import RELEASES, runner_of
+from xnnlower.serialization.pte import read_pte
+from xnnlower.serialization.requirements import requirements_of
+from xnnlower.stock.emulator import CPUS, emulator
+from xnnlower.stock.process import RuntimeFailure
+
+FOLDER = Path(os.environ.get("XNNLOWER_CASES", "build/cases"))
+CASES = [pickle.loads(path.read_bytes()) for path in sorted(FOLDER.glob("*.case"))]
+assert CASES, "no cases were recorded; run: make cases"
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.test.rpartition("/")[2])
+
+
+def calls_of(case):
+    """With several sizes, each first meets a fresh plan of memory: the smallest call goes first."""
+    calls = [(call.arguments, call.expected, call.tolerance) for call in case.calls]
+
+    def size(call):
+        return sum(x.numel() for x in call[0] if isinstance(x, torch.Tensor))
+
+    has_state = "aten::copy_.default" in read_pte(case.pte).methods[case.method].operators or "state" in case.test
+    return calls if has_state else sorted(calls, key=size)
+
+
+@each_case
+@pytest.mark.parametrize("release", RELEASES)
+def test_release(release, case):
+    if "test_mean_of_int64" in case.test and Version(release) < Version("1.4"):
+        pytest.skip("ExecuTorch's own mean, outside the delegate, sums in float16 and overflows")
+    runner, needs = runner_of(release), requirements_of(read_pte(case.pte))
+    if Version(release) < Version(needs.runtime):
+        with pytest.raises(RuntimeFailure, match="does not load"):
+            replay(runner, case.pte, calls_of(case), case.method)
+        return
+    try:
+        replay(runner, case.pte, calls_of(case), case.method)
+    except RuntimeFailure as failure:
+        if "Missing operator" in str(failure) or "kernel '" in str(failure):
+            pytest.skip(f"an operator outside the delegates is newer than this release: {failure}")
+        raise
+
+
+@each_case
+@pytest.mark.parametrize("cpu", sorted(set(CPUS.values())))
+def test_arm(cpu, case):
+    replay(_emulator(cpu), case.pte, calls_of(case), case.method)
+
+
+_emulator = functools.cache(emulator)
