@@ -99,6 +99,9 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--inputs", nargs="+", metavar="FILE", help=".npy or .npz files (default: the example inputs)")
     add_target(parser)
     parser.add_argument(
+        "--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file (default: 1.4.1)"
+    )
+    parser.add_argument(
         "--quantize",
         choices=("static", "dynamic", "int4"),
         help="int8 weights with static or dynamic int8 activations, or int4 weights in linear layers",
@@ -108,9 +111,6 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", choices=TARGET_NAMES, help="the CPU to be fastest on (default: any)")
-    parser.add_argument(
-        "--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file (default: 1.4.1)"
-    )
 
 
 def _add_pte(parser: argparse.ArgumentParser) -> None:
