@@ -11,7 +11,7 @@ from rich.filesize import decimal as file_size
 
 from xnnlower import tools
 from xnnlower.cli import arguments
-from xnnlower.cli.rendering import Parts, counted
+from xnnlower.cli.rendering import Parts, counted, requirements
 from xnnlower.cli.terminal import text
 
 if TYPE_CHECKING:  # Importing the reports would import torch.
@@ -33,7 +33,6 @@ def add_commands(command: arguments.AddCommand) -> None:
     )
     llm.add_argument("--calibration", metavar="FILE", help="text like the app's own (default: a built-in mix)")
     arguments.add_target(llm)
-    llm.add_argument("--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file")
     llm.add_argument(
         "--trust-remote-code", action="store_true", help="let the model run Python code that it comes with"
     )
@@ -63,6 +62,7 @@ def _export(report: LlmExport, every_row: bool) -> Parts:
         yield text(
             f"  {bits} bits: {counted(len(sizes), 'layer')}, {share:.0%} of the weights" + (reason and f" ({reason})")
         )
+    yield from requirements(report.requirements)
     close = report.closeness
     yield text(
         f"Divergence from the original on held-out text: {close.divergence:.4f} nats a token. "

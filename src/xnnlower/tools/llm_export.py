@@ -15,6 +15,7 @@ from xnnlower.llm.needs import require_attention_kernels, require_transformers
 from xnnlower.llm.tokenizers import check_folder, install_tokenizer
 from xnnlower.quantization.weights import Layer
 from xnnlower.serialization.pte import read_pte
+from xnnlower.serialization.requirements import Requirements, requirements_of
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import CheckFailed, ToolError
 from xnnlower.support.files import FilePath, check_writable, replacing
@@ -31,6 +32,7 @@ class LlmExport(Report):
     quantize: str
     model: LanguageModel
     delegates: int
+    requirements: Requirements
     layers: list[Layer]  # Empty in float32.
     closeness: Closeness  # To the original in float32, on text that calibration did not see.
 
@@ -74,10 +76,19 @@ def llm(
         result = export(pretrained, recipe, draft, process, notes, progress)
         if result.disagreement:
             raise CheckFailed(f"{output} was not written: {result.disagreement}", Report(notes=notes))
-        delegates = len(read_pte(draft).methods["forward"].delegate_calls)
         with replacing(output) as file, draft.open("rb") as checked:
             shutil.copyfileobj(checked, file)
             install_tokenizer(tokenizer_folder(draft), tokenizer_folder(output))
-    paths = os.fspath(output), os.fspath(tokenizer_folder(output))
-    size = os.path.getsize(output)
-    return LlmExport(*paths, size, quantize, result.form, delegates, result.layers, result.closeness, notes=notes)
+    program = read_pte(output)
+    return LlmExport(
+        path=os.fspath(output),
+        tokenizer=os.fspath(tokenizer_folder(output)),
+        bytes=os.path.getsize(output),
+        quantize=quantize,
+        model=result.form,
+        delegates=len(program.methods["forward"].delegate_calls),
+        requirements=requirements_of(program),
+        layers=result.layers,
+        closeness=result.closeness,
+        notes=notes,
+    )
