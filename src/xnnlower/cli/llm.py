@@ -33,6 +33,7 @@ def add_commands(command: arguments.AddCommand) -> None:
     )
     llm.add_argument("--calibration", metavar="FILE", help="text like the app's own (default: a built-in mix)")
     arguments.add_target(llm)
+    llm.add_argument("--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file")
     llm.add_argument(
         "--trust-remote-code", action="store_true", help="let the model run Python code that it comes with"
     )
