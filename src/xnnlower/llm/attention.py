@@ -81,3 +81,5 @@ def use_opaque_attention(model: Any) -> None:
     AttentionInterface.register("xnnlower", _attention)
     AttentionMaskInterface.register("xnnlower", _mask)
     model.set_attn_implementation("xnnlower")
+    if model.config._attn_implementation != "xnnlower":
+        raise ToolError("it does not use transformers' attention interface")

@@ -35,9 +35,7 @@ def trace(model: Any, context: int, text: torch.Tensor) -> tuple[fx.GraphModule,
 
     Each attention in the graph is one call of `attend`. The model is of no other use afterwards.
     """
-    if not model.is_backend_compatible():
-        raise ToolError("it does not use transformers' attention interface")
-    if any(weight.dim() > 2 for weight in model.parameters()):
+    if any(weight.dim() > 2 for weight in model.get_decoder().parameters()):
         raise ToolError("it has experts, convolutions or recurrent layers, and only attention and linears are served")
     length = min(_PROBE_LENGTH, context)
     vocabulary = model.get_input_embeddings().num_embeddings

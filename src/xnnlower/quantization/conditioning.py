@@ -18,6 +18,7 @@ from torch.nn import functional
 _FEWEST_OUTPUTS_BY_BLOCK = {64: 4096, 32: 2048, 16: 32}
 # How much of a channel's excess, in the inputs and in the weights, is moved to the other side.
 _INPUT_POWER, _WEIGHT_POWER = 0.25, 0.5
+_ROWS_AT_ONCE = 1024  # A vocabulary's matrix is too large to copy several times.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +32,17 @@ class Basis:
         outputs, inputs = weight.shape
         blocks = [size for size, fewest in _FEWEST_OUTPUTS_BY_BLOCK.items() if inputs % size == 0 and outputs >= fewest]
         # Each row has a scale of its own, so only its shape counts.
-        shapes = torch.stack([functional.normalize(rows).square().sum(0) for rows in weight.split(4096)]).sum(0)
+        shapes = torch.stack([functional.normalize(rows).square().sum(0) for rows in weight.split(_ROWS_AT_ONCE)]).sum(
+            0
+        )
         gains = _relative(shapes) ** (_WEIGHT_POWER / 2) / _relative(moments.diagonal()) ** (_INPUT_POWER / 2)
         return Basis(gains, max(blocks, default=1))
 
     def of_weight(self, weight: torch.Tensor) -> torch.Tensor:
-        return mixed(weight / self.gains, self.mixer)
+        result = torch.empty(weight.shape)
+        for rows, into in zip(weight.split(_ROWS_AT_ONCE), result.split(_ROWS_AT_ONCE), strict=True):
+            into.copy_(mixed(rows / self.gains, self.mixer))
+        return result
 
     def of_moments(self, moments: torch.Tensor) -> torch.Tensor:
         return mixed(mixed(moments * self.gains, self.mixer).T * self.gains, self.mixer)

@@ -79,6 +79,15 @@ def add_buffer(module: fx.GraphModule, name: str, tensor: torch.Tensor) -> fx.No
     return module.graph.get_attr(name)
 
 
+def release_weight(module: fx.GraphModule, linear: fx.Node) -> None:
+    """Free the linear's weight and keep its shape, unless another node reads it."""
+    weight = operands(linear)[1]
+    if weight.op == "get_attr" and len(weight.users) == 1:
+        owner, _, name = weight.target.rpartition(".")
+        stand_in = torch.nn.Parameter(weight_of(module, linear).to("meta"), requires_grad=False)
+        setattr(module.get_submodule(owner), name, stand_in)
+
+
 def drop_unused_tensors(module: fx.GraphModule) -> None:
     """Free the parameters and buffers that the graph no longer reads."""
     reads = module.graph.find_nodes(op="get_attr")

@@ -22,22 +22,22 @@ def input_moments(
 ) -> Iterator[tuple[fx.Node, torch.Tensor]]:
     """Each linear with the mean of x xᵀ over its inputs x.
 
-    All samples go through the graph together, node by node, so only one layer's moments exist at a time.
+    All samples go through the graph together, node by node, so only one layer's moments exist at a time. A linear
+    has run by the time that it is yielded.
     """
     runs = [fx.Interpreter(module) for _ in samples]
     for run, sample in zip(runs, samples, strict=True):
         run.args_iter = iter(sample)
     pending = set(linears)
     for node in module.graph.nodes:
-        if node in pending:
-            yield node, _moments([run.env[node.all_input_nodes[0]] for run in runs])
-            pending.remove(node)
-        if not pending:
-            return
-        for run in runs:
+        moments = _moments([run.env[node.all_input_nodes[0]] for run in runs]) if node in pending else None
+        pending.discard(node)
+        for run in runs if pending else ():
             run.env[node] = run.run_node(node)
             for finished in run.user_to_last_uses.get(node, ()):
                 del run.env[finished]
+        if moments is not None:
+            yield node, moments
 
 
 def _moments(inputs: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -54,7 +54,7 @@ def _bytes_lookup(module: fx.GraphModule, node: fx.Node, rounded: Rounded) -> fx
 
 def _refined_lookup(module: fx.GraphModule, node: fx.Node, weight: torch.Tensor, rounded: Rounded) -> fx.Node:
     """Gives each pair of columns swapped."""
-    missed = weight.addcmul_(rounded.values, rounded.scales[:, None], value=-1)
+    missed = weight.div_(rounded.scales[:, None]).sub_(rounded.values).mul_(rounded.scales[:, None])
     # For normal errors, the best four levels are one standard deviation apart, at -1.5, -0.5, 0.5 and 1.5.
     steps = (missed.norm(dim=1) / missed.shape[1] ** 0.5).clamp(min=torch.finfo().tiny)
     levels = missed.div_(steps[:, None]).floor_().clamp_(-2, 1).add_(2).to(torch.uint8)

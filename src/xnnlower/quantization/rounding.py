@@ -27,7 +27,10 @@ class Rounded:
 
 def round_to_nearest(weight: torch.Tensor, bits: int) -> Rounded:
     scales = _best_scales(weight, bits, torch.ones(weight.shape[1]))
-    return Rounded(_nearest(weight / scales[:, None], bits).to(torch.int8), scales)
+    values = torch.empty_like(weight, dtype=torch.int8)
+    for rows in _row_blocks(weight, _SEARCHED_AT_ONCE):
+        values[rows] = _nearest(weight[rows] / scales[rows, None], bits)
+    return Rounded(values, scales)
 
 
 def round_with_correction(weight: torch.Tensor, bits: int, moments: torch.Tensor) -> tuple[Rounded, torch.Tensor]:
@@ -47,8 +50,7 @@ def round_with_correction(weight: torch.Tensor, bits: int, moments: torch.Tensor
     feedback = factor.div_(pivots).T.contiguous()
 
     values, errors = torch.empty_like(weight, dtype=torch.int8), torch.empty_like(scales)
-    step = max(1, _CORRECTED_AT_ONCE // len(order))
-    for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+    for rows in _row_blocks(weight, _CORRECTED_AT_ONCE):
         columns, residuals = _round_columns((weight[rows] / scales[rows, None]).T[order], bits, feedback)
         values[rows] = columns.to(torch.int8)[order.argsort()].T
         errors[rows] = pivots.square() @ residuals.square_() * scales[rows].square()
@@ -73,15 +75,20 @@ def _best_scales(weight: torch.Tensor, bits: int, importance: torch.Tensor) -> t
     widest = (torch.maximum(weight.amax(1), -weight.amin(1)) / (2 ** (bits - 1) - 1)).clamp(min=_SMALLEST_SCALE)
     if bits == 8:  # With so fine a grid, clipping gains nothing.
         return widest
-    clips, step = [], max(1, _SEARCHED_AT_ONCE // weight.shape[1])
-    for rows, scales in zip(weight.split(step), widest.split(step), strict=True):
-        unclipped = rows / scales[:, None]
+    clips = []
+    for rows in _row_blocks(weight, _SEARCHED_AT_ONCE):
+        unclipped = weight[rows] / widest[rows, None]
         errors = []
         for clip in _CLIPS:
             stretched = unclipped / clip
             errors.append(_nearest(stretched, bits).sub_(stretched).square_() @ importance * clip**2)
         clips.append(torch.tensor(_CLIPS)[torch.stack(errors).argmin(0)])
     return widest * torch.cat(clips)
+
+
+def _row_blocks(weight: torch.Tensor, elements: int) -> list[slice]:
+    step = max(1, elements // weight.shape[1])
+    return [slice(start, start + step) for start in range(0, len(weight), step)]
 
 
 def _nearest(values: torch.Tensor, bits: int) -> torch.Tensor:

@@ -9,7 +9,14 @@ import torch
 from torch import fx
 
 from xnnlower.quantization.conditioning import Basis
-from xnnlower.quantization.linears import drop_unused_tensors, operands, stored_linears, stored_matrix, weight_of
+from xnnlower.quantization.linears import (
+    drop_unused_tensors,
+    operands,
+    release_weight,
+    stored_linears,
+    stored_matrix,
+    weight_of,
+)
 from xnnlower.quantization.observing import Loss, Sample, input_moments, sensitivities
 from xnnlower.quantization.rewriting import replace_linear, replace_lookup, replace_tied_lookup
 from xnnlower.quantization.rounding import Rounded, round_to_nearest, round_with_correction
@@ -46,6 +53,7 @@ class _Choice:
     errors: torch.Tensor  # Each output's mean square error.
     bits: int
     reason: str
+    wide: Rounded | None  # In 8 bits, for a layer that has fewer and may yet get them.
 
 
 @torch.no_grad()
@@ -72,8 +80,10 @@ def quantize_weights(
             raise ToolError(f"the calibration samples give {_module_of(node)} an input that is NaN or infinite")
         is_table = _identity(module, node) in tables
         choices[node] = _choose(weight_of(module, node), moments, bits, is_table)
+        if not is_table:
+            release_weight(module, node)
     if allowance:
-        _widen_the_costliest(module, choices, costs, allowance.share)
+        _widen_the_costliest(choices, costs, allowance.share)
 
     layers = [_layer(module, node, choice.bits, choice.reason) for node, choice in choices.items()]
     tied = {_identity(module, node): choice for node, choice in choices.items()}
@@ -96,24 +106,21 @@ def _choose(weight: torch.Tensor, moments: torch.Tensor, bits: int, is_table: bo
         bits, reason = 8, "an odd width"
     elif bits < 8 and is_table and basis.mixer is None:
         bits, reason = 8, "also a lookup table, of a width that 16 does not divide"
-    return _Choice(
-        basis, *round_with_correction(basis.of_weight(weight), bits, basis.of_moments(moments)), bits, reason
-    )
+    weight = basis.of_weight(weight)
+    rounded, errors = round_with_correction(weight, bits, basis.of_moments(moments))
+    return _Choice(basis, rounded, errors, bits, reason, round_to_nearest(weight, 8) if bits < 8 else None)
 
 
-def _widen_the_costliest(
-    module: fx.GraphModule, choices: dict[fx.Node, _Choice], costs: dict[fx.Node, torch.Tensor], share: float
-) -> None:
+def _widen_the_costliest(choices: dict[fx.Node, _Choice], costs: dict[fx.Node, torch.Tensor], share: float) -> None:
     """8 bits all but remove a layer's error, so they go where it costs most for each weight."""
-    sizes = {node: choice.rounded.values.numel() for node, choice in choices.items() if choice.bits < 8}
+    sizes = {node: choice.rounded.values.numel() for node, choice in choices.items() if choice.wide}
     harm = {node: float(costs[node] @ choices[node].errors) / sizes[node] for node in sizes if node in costs}
     room = share * sum(sizes.values())
     for node in sorted(harm, key=harm.__getitem__, reverse=True):
-        if sizes[node] <= room:
+        choice = choices[node]
+        if choice.wide and sizes[node] <= room:
             room -= sizes[node]
-            choice = choices[node]
-            choice.rounded = round_to_nearest(choice.basis.of_weight(weight_of(module, node)), 8)
-            choice.bits, choice.reason = 8, "the most sensitive"
+            choice.rounded, choice.bits, choice.reason = choice.wide, 8, "the most sensitive"
 
 
 def _layer(module: fx.GraphModule, node: fx.Node, bits: int, reason: str) -> Layer:

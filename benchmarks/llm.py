@@ -1,0 +1,113 @@
+"""`xnnlower llm` beside ExecuTorch's recipe, that recipe with our partitioner, and llama.cpp. Linux only.
+
+python -m benchmarks.llm FOLDER [--gguf FILE]
+
+The exports take half an hour. They stay in the folder, and a later run makes only those that are missing.
+"""
+
+import argparse
+import json
+import os
+import re
+import resource
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from xnnlower import tools
+from xnnlower.llm import running
+from xnnlower.llm.judging import Closeness, piece_ends
+from xnnlower.llm.needs import require_attention_kernels
+from xnnlower.llm.texts import held_out_sample
+from xnnlower.stock.process import StockProcess
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPORTS = {
+    "recipe": ["benchmarks.llm_recipe", MODEL],
+    "swapped": ["benchmarks.llm_recipe", "--swap", MODEL],
+    "xnnlower": ["xnnlower", "llm", MODEL, "-o"],
+}
+THREADS, TURNS = (1, 2), 3
+
+
+def export(name: str, pte: Path) -> dict[str, float]:
+    record = pte.with_suffix(".json")
+    if not (pte.exists() and record.exists()):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run(
+            [sys.executable, "-m", *EXPORTS[name], pte], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+        )
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        record.write_text(json.dumps({"export CPU seconds": seconds}))
+    return {"file MB": pte.stat().st_size / 1e6, **json.loads(record.read_text())}
+
+
+def peak_megabytes(pte: str) -> float:
+    """What loading and running the file adds to a fresh child's resident memory, at its highest."""
+
+    def megabytes(field: str) -> float:
+        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+    require_attention_kernels()
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before = megabytes("VmRSS")
+    running.logits_after(pte, list(range(260)), [128, 256, 257, 258, 259, 260])
+    return megabytes("VmHWM") - before
+
+
+def memory_and_closeness(pte: Path, tokens: torch.Tensor, original: torch.Tensor) -> dict[str, float]:
+    ends = piece_ends(len(tokens), 128)
+    with StockProcess() as process:
+        from benchmarks import llm  # By a name that the child can import.
+
+        peak = process.call("apply", llm.peak_megabytes, str(pte))
+        logits = process.call("apply", running.logits_after, str(pte), tokens.tolist(), ends)
+    close = Closeness.of(torch.from_numpy(logits), original[[end - 1 for end in ends]])
+    return {"peak MB": peak, "divergence": close.divergence, "same top token": close.same_top_token}
+
+
+def speeds(path: Path, threads: int) -> list[float]:
+    """Tokens a second: a prompt of 512, and decoding after 16 and after 1,024."""
+    if path.suffix == ".pte":
+        return [speed.tokens_per_second for speed in tools.bench(path, threads=threads, runs=1).speeds]
+    rates = []
+    for work in ("-p 512 -n 0", "-p 0 -n 16 -d 16,1024"):
+        command = ["llama-bench", "-m", str(path), *f"-t {threads} -r 1 -ngl 0 -o json {work}".split()]
+        rates += [row["avg_ts"] for row in json.loads(subprocess.run(command, check=True, capture_output=True).stdout)]
+    return rates
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--gguf", type=Path, help="the same model for llama.cpp, whose llama-bench must be on the PATH")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    files = {name: arguments.folder.resolve() / f"{name}.pte" for name in EXPORTS}
+    rows = {name: export(name, pte) for name, pte in files.items()}
+
+    tokens = held_out_sample(AutoTokenizer.from_pretrained(MODEL), 2048)
+    with torch.no_grad():
+        original = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(tokens).logits[0]
+    for name, pte in files.items():
+        rows[name] |= memory_and_closeness(pte, tokens[0], original)
+    if arguments.gguf:
+        files["llama.cpp"], rows["llama.cpp"] = arguments.gguf, {"file MB": arguments.gguf.stat().st_size / 1e6}
+    for threads in THREADS:
+        turns = [{name: speeds(path, threads) for name, path in files.items()} for _ in range(TURNS)]
+        for name, row in rows.items():
+            for i, phase in enumerate(("prompt", "decoding after 16", "decoding after 1,024")):
+                row[f"{phase}, threads: {threads}"] = statistics.median(turn[name][i] for turn in turns)
+
+    print("| |", " | ".join(rows), "|\n|", " --- |" * (len(rows) + 1))
+    for figure in rows["xnnlower"]:
+        print(f"| {figure} |", " | ".join(f"{row[figure]:.4g}" if figure in row else "" for row in rows.values()), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Whole exports of every family, and of pretrained models. `make test-llm` runs them."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.llm import tiny
+from xnnlower import tools
+from xnnlower.llm import exporting, running
+from xnnlower.llm.judging import piece_ends
+from xnnlower.llm.texts import held_out_text
+
+pytestmark = pytest.mark.usefixtures("shared_child")
+PRETRAINED = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.13, "openai-community/gpt2": 0.13}  # With the most divergence.
+
+
+def assert_greedy_text_is_that_of_transformers(source, pte):
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokens = tokenizer(held_out_text())["input_ids"]
+    for length in (1, 127, 128, 129, 300):
+        expected = model.generate(torch.tensor([tokens[:length]]), max_new_tokens=64, do_sample=False)[0, length:]
+        report = tools.generate(pte, tokenizer.decode(tokens[:length]), raw=True, max_tokens=64)
+        assert (report.prompt_tokens, report.tokens) == (length, expected.tolist())
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_family_in_float32(family, tmp_path):
+    model = tiny.decoder(family)
+    report = tools.llm(tiny.save(tmp_path / "model", model), tmp_path / "model.pte", quantize="none")
+    assert report.delegates == 3
+    assert_greedy_text_is_that_of_transformers(tmp_path / "model", report.path)
+    # To the context's very end, in whole chunks and in small pieces. A window's cache wraps around on the way.
+    tokens = torch.randint(256, (512,))
+    for ends in ([128, 256, 384, 512], piece_ends(512, 10)):
+        got = torch.from_numpy(running.logits_after(report.path, tokens.tolist(), ends))
+        torch.testing.assert_close(got, model(tokens[None]).logits[0, [end - 1 for end in ends]], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize", "options", "most"),
+    [
+        ("llama", "int8", {"target": "armv8.2"}, 0.001),
+        ("qwen2", "int4", {"runtime": "1.1"}, 0.05),
+        ("qwen3", "int4", {"context": 8}, 0.05),
+        ("phi3", "int4", {"context": 128}, 0.05),
+    ],
+)
+def test_family_quantized(family, quantize, options, most, tmp_path):
+    folder = tiny.save(tmp_path / "model", tiny.decoder(family, intermediate_size=75))
+    report = tools.llm(folder, tmp_path / "model.pte", quantize=quantize, **options)
+    assert report.delegates == 3 and 0 < report.closeness.divergence < most
+
+
+def test_one_wrong_scale_keeps_the_file_from_being_written(xnnlower, tmp_path, monkeypatch):
+    def lower_with_fault(module, *arguments):
+        next(scales for name, scales in module.named_buffers() if name.endswith("scales")).mul_(1.2)
+        return lower_decoder(module, *arguments)
+
+    lower_decoder = exporting.lower_decoder
+    monkeypatch.setattr(exporting, "lower_decoder", lower_with_fault)
+    outcome = xnnlower("llm", tiny.save(tmp_path / "model", tiny.decoder("qwen2")), "-o", "model.pte")
+    assert outcome.status == 1 and "model.pte was not written" in outcome.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_pretrained_in_float32(name, tmp_path):
+    assert_greedy_text_is_that_of_transformers(name, tools.llm(name, tmp_path / "model.pte", quantize="none").path)
+
+
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_pretrained_in_int4(name, xnnlower):
+    assert xnnlower("llm", name, "-o", "model.pte", "--json").json["closeness"]["divergence"] < PRETRAINED[name]
+    assert "Paris" in xnnlower("generate", "model.pte", "The Eiffel Tower is in the city of", "--raw").stdout
