@@ -13,8 +13,12 @@ from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.frontend.checks import check
 from xnnlower.backend.reading.calls import is_item, item_of, tensors_of
 from xnnlower.backend.reading.constants import Constants
+from xnnlower.backend.reading.facts import FACTS, Facts
 from xnnlower.partitioner import grouping
+from xnnlower.partitioner.exactness import exactness
 from xnnlower.partitioner.selection import Selection, float_linear_weights
+from xnnlower.partitioner.state import shared_state
+from xnnlower.partitioner.suspects import suspects
 from xnnlower.partitioner.trial import attempt, try_delegate
 
 _IDLE = Unsupported("no delegated computation is next to it, and a delegate would only pass the tensor through")
@@ -30,7 +34,8 @@ class Policy:
     run_time_linear_weights: bool
 
     def constants(self, program: ExportedProgram) -> Constants:
-        return Constants(program, float_linear_weights(program.graph.nodes) if self.run_time_linear_weights else ())
+        weights = float_linear_weights(program.graph.nodes) if self.run_time_linear_weights else set()
+        return Constants(program, weights | shared_state(program))
 
     def objection(self, node: fx.Node, constants: Constants) -> Unsupported | None:
         def run(node: fx.Node) -> None:
@@ -49,7 +54,10 @@ class Plan:
 def plan(program: ExportedProgram, policy: Policy) -> Plan:
     nodes, constants = list(program.graph.nodes), policy.constants(program)
     operators = [node for node in nodes if _computes_tensors(node)]
-    refusals = {
+    (exact, declined), suspect = exactness(program, constants), suspects(program, constants)
+    for node in nodes:
+        node.meta[FACTS] = Facts(node in exact, node in suspect)
+    refusals = declined | {
         node: error for node in operators if node not in constants and (error := policy.objection(node, constants))
     }
     group: Callable[..., grouping.Assignment] = grouping.by_operator if policy.per_op_mode else grouping.by_stage

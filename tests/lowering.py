@@ -125,12 +125,12 @@ def assert_matches(results, expected, tolerance=1e-5):
 def check(model, *inputs, dynamic=None, others=(), outside=(), delegates=1, tolerance=1e-5, **options):
     """Lower, assert what was delegated, and compare with eager at the example and at `others`.
 
-    `outside` names the operators that must be left outside. None leaves that to the caller.
+    `outside` names the operators that must be left outside. None leaves that, or the count, to the caller.
     """
     lowered = lower(export(model, inputs, dynamic), **options)
     left = sorted({name.split(".")[-2] for name in lowered.outside})
     assert outside is None or left == sorted(outside), (left, [refusal.reason for refusal in lowered.report])
-    assert len(lowered.graphs) == delegates
+    assert delegates is None or len(lowered.graphs) == delegates
     runners = [load_stock(lowered.pte)] + ([] if left else [load_ours(lowered.pte)])
     for sample in (inputs, *others):
         with torch.no_grad():

@@ -13,7 +13,6 @@ from xnnlower.backend.ir.sizes import count_varying, example_shape
 from xnnlower.serialization.graph import Bounds, Op, Params
 
 Operand = Tensor | float
-FLOAT_MAX = torch.finfo(torch.float32).max
 
 
 def as_tensor(operand: Operand | torch.Tensor) -> Tensor:
@@ -22,7 +21,7 @@ def as_tensor(operand: Operand | torch.Tensor) -> Tensor:
     return Tensor.of(nodes.constant(operand) if isinstance(operand, torch.Tensor) else nodes.scalar(operand))
 
 
-def unary(op: Op | Virtual, x: Tensor, params: Params | None = None) -> Tensor:
+def unary(op: Op | Virtual, x: Tensor, params: Params | bool | None = None) -> Tensor:
     return x.over(nodes.unary(op, x.node, params))
 
 
@@ -90,5 +89,4 @@ def affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
 
 
 def reciprocal_sqrt(x: Tensor) -> Tensor:
-    # XNNPACK's own node gives NaN at zero.
-    return divide(1.0, unary(Op.SquareRoot, x))
+    return unary(Op.ReciprocalSquareRoot, x)

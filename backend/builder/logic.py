@@ -2,25 +2,23 @@
 
 import math
 
-from xnnlower.backend.builder.elementwise import (
-    FLOAT_MAX,
-    Operand,
-    binary,
-    clamp,
-    multiply,
-    subtract,
-    unary,
-)
+from xnnlower.backend.builder.elementwise import Operand, binary, clamp, multiply, subtract, unary
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.ir.kinds import Virtual
+from xnnlower.backend.ir.ranges import FLOAT_MAX
 from xnnlower.serialization.graph import Op
 
 
-def is_positive(x: Tensor) -> Tensor:
-    return unary(Op.Ceiling, clamp(x, 0, 1))
+def is_positive(x: Tensor, if_nan: bool = False) -> Tensor:
+    return unary(Virtual.SETTLE, unary(Op.Ceiling, clamp(x, 0, 1)), if_nan)
 
 
 def is_nonzero(x: Tensor) -> Tensor:
-    return is_positive(unary(Op.Abs, x))
+    return is_positive(unary(Op.Abs, x), if_nan=True)
+
+
+def is_nan(x: Tensor) -> Tensor:
+    return unary(Virtual.SETTLE, clamp(x, 0, 0), True)
 
 
 def negation(condition: Tensor) -> Tensor:
@@ -28,7 +26,10 @@ def negation(condition: Tensor) -> Tensor:
 
 
 def difference(left: Tensor, right: Operand) -> Tensor:
-    """A tensor with the sign of `left - right`, which is zero where both are the same infinity."""
+    """A tensor with the sign of `left - right`, which is zero where both are the same infinity.
+
+    Of two tensors it is half the difference.
+    """
     if isinstance(right, Tensor):
         # Halved, the largest floats stay apart from the infinities, and equal infinities cancel.
         return subtract(_finite(left), _finite(right))

@@ -1,13 +1,15 @@
 """Means, sums and maxima over any axes. Reduced axes stay, at size 1."""
 
+import functools
 import itertools
 from collections.abc import Collection
 
 import torch
 
 from xnnlower.backend.builder.alignment import split_alike
-from xnnlower.backend.builder.elementwise import add, as_tensor, multiply, scaled, subtract, unary
+from xnnlower.backend.builder.elementwise import add, as_tensor, divide, multiply, scaled, subtract, unary
 from xnnlower.backend.builder.movement import pad
+from xnnlower.backend.builder.products import matmul
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize
 from xnnlower.backend.ir import nodes
@@ -68,20 +70,20 @@ def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
 def _mean_in_stages(source: Node) -> Node:
     """`nodes.mean`, with a very long one folded into a square and taken down the columns first."""
     *outer, height, width, channels = source.shape
-    count = height * width
+    area = height * width
     if (
-        isinstance(count, Varying)
-        or count <= _LONGEST_SINGLE_STAGE
+        isinstance(area, Varying)
+        or area <= _LONGEST_SINGLE_STAGE
         or isinstance(channels, Varying)
         or count_varying(outer) > 1
     ):
         return nodes.mean(source)
-    columns = 1 << count.bit_length() // 2
-    rows, batch = -(-count // columns), product(outer)
-    flat = nodes.pad_axis(nodes.reshape(source, (batch, count * channels)), 1, 0, (rows * columns - count) * channels)
+    columns = 1 << area.bit_length() // 2
+    rows, batch = -(-area // columns), product(outer)
+    flat = nodes.pad_axis(nodes.reshape(source, (batch, area * channels)), 1, 0, (rows * columns - area) * channels)
     partial = nodes.mean(nodes.reshape(flat, (batch, 1, rows, columns * channels)))
     result = nodes.mean(nodes.reshape(partial, (*outer, 1, columns, channels)))
-    return scaled(Tensor.of(result), rows * columns / count).contiguous()
+    return scaled(Tensor.of(result), rows * columns / area).contiguous()
 
 
 def mean(x: Tensor, axes: Collection[int]) -> Tensor:
@@ -117,16 +119,29 @@ def mean_square(x: Tensor, axes: Collection[int]) -> Tensor:
     return mean(unary(Op.Square, x), axes)
 
 
-def total(x: Tensor, axes: Collection[int]) -> Tensor:
+def total(x: Tensor, axes: Collection[int], exact: bool = False) -> Tensor:
     """The sum. Static axes are padded to a power of two, so that scaling the mean back rounds nothing."""
     for axis in sorted(axes, key=x.memory_order().index):
         size = x.shape[axis]
-        if isinstance(size, Varying):
+        if isinstance(size, Varying) and exact:
+            ones = add(Tensor.of(nodes.zeros(size)), 1.0).unsqueeze(1)
+            x = matmul(x.move_axis(axis, -1), ones).move_axis(-1, axis)
+        elif isinstance(size, Varying):
             x = multiply(mean(x, [axis]), length(size))
         else:
             padded = 1 << (size - 1).bit_length()
             x = scaled(mean(pad(x, axis, 0, padded - size), [axis]), padded)
     return x
+
+
+def exact_mean(x: Tensor, axes: Collection[int]) -> Tensor:
+    """XNNPACK's mean multiplies by a rounded reciprocal, so that of 41 ones is not 1."""
+    return divide(total(x, axes, exact=True), count(x, axes))
+
+
+def count(x: Tensor, axes: Collection[int]) -> Tensor:
+    """How many elements a reduction over these axes takes in."""
+    return functools.reduce(multiply, (length(x.shape[axis]) for axis in axes), as_tensor(1.0))
 
 
 def greatest(x: Tensor, axes: Collection[int]) -> Tensor:

@@ -6,12 +6,16 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from xnnlower.backend.builder.movement import static
 from xnnlower.backend.builder.products import linear
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.layers import depthwise
 from xnnlower.backend.ir.sizes import Size
+from xnnlower.backend.ir.weights import Weights
 from xnnlower.serialization.graph import Convolution, Op, Pooling
 
 
@@ -77,13 +81,18 @@ def image_groups(x: Tensor, axes: Sequence[int], channels: int | None) -> list[l
 
 
 def pool(op: Op, x: Tensor, slides: dict[int, Slide], channels: int | None = None) -> Tensor:
-    """Pool over any number of axes, two at a time. Both kinds of pooling are separable."""
+    """Pool over any number of axes, two at a time. Max and average pooling are separable, and DepthwiseConv2d sums."""
     axes = [axis for axis, slide in slides.items() if slide.but(dilation=1) != Slide()]
     while axes:
         now, axes = axes[-2:], axes[:-2]
         groups = image_groups(x, now, channels)
         height, width = [Slide(), *(slides[axis] for axis in now)][-2:]
-        node = nodes.make(op, x.stored(groups), params=Pooling(**window_fields(height, width)))
+        source, fields = x.stored(groups), window_fields(height, width)
+        if op is Op.DepthwiseConv2d:
+            ones = torch.ones(1, height.kernel, width.kernel, static(source.shape[3], "an exact average"))
+            node = depthwise(source, Weights(ones), **fields)
+        else:
+            node = nodes.make(op, source, params=Pooling(**fields))
         shape = tuple(slides[axis].positions(size) if axis in now else size for axis, size in enumerate(x.shape))
         x = Tensor.restored(node, groups, shape)
     return x

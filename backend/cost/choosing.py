@@ -88,7 +88,9 @@ def _is_tunable(node: Node) -> bool:
         has_candidates = node.params.groups == 1 and not count_varying(node.source.shape[1:])
     else:
         has_candidates = node.op is Op.FullyConnected and example(node.shape[-1]) % OUTPUT_TILE != 0
-    if not (has_candidates and node.type == node.source.type == FLOAT and filter_of(node).values.element_size() == 4):
+    if node.exact or not (
+        has_candidates and node.type == node.source.type == FLOAT and filter_of(node).values.element_size() == 4
+    ):
         return False
     return 2 * node.count * math.prod(example_shape(node.inputs[1].shape[1:])) >= _FEWEST_FLOPS
 

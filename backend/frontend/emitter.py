@@ -15,16 +15,20 @@ from torch import fx
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize, Unsupported
 from xnnlower.backend.frontend import boundary
+from xnnlower.backend.frontend.precision import computes_in_half, is_rounded
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order
-from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
+from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
 from xnnlower.backend.ir.sizes import Size, Varying, example_shape, shape_of, size_of
 from xnnlower.backend.ir.weights import LARGE, Weights
 from xnnlower.backend.operators.arguments import Result
+from xnnlower.backend.operators.casts import cast
 from xnnlower.backend.operators.quantization import real_values
-from xnnlower.backend.operators.registry import Call, OpConfig, Trait, config_of
+from xnnlower.backend.operators.registry import Call, OpConfig, Trait, config_of, has_trait
 from xnnlower.backend.reading.calls import arguments_of, is_item, item_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
+from xnnlower.backend.reading.facts import facts_of
+from xnnlower.serialization.graph import WEIGHTED
 
 _STRUCTURAL = Trait.MOVES | Trait.QUANTIZATION
 
@@ -99,21 +103,26 @@ class Emitter:
             given["out"] = expected[0]
         if "dtypes" in config.parameters:
             given["dtypes"] = {name: value_of(x).dtype for name, x in arguments.items() if isinstance(x, fx.Node)}
+        if "exact" in config.parameters:
+            given["exact"] = facts_of(node).exact
         result = config.visitor(**given)
         results = result if isinstance(result, list) else [result]
+        if is_rounded(node):
+            results = [
+                x if x.is_constant else cast(x, wanted.dtype) for x, wanted in zip(results, expected, strict=False)
+            ]
         tensors = [tensor for tensor in results if isinstance(tensor, Tensor)]
         for tensor, (shape, _) in zip(tensors, expected, strict=False):
             if tensor.shape != shape and example_shape(tensor.shape) == example_shape(shape):
                 raise NeedsStaticSize("its result's size does not follow from XNNPACK's nodes at every size")
             assert tensor.shape == shape, f"the visitor made {tensor.shape}, not {shape}"
-        is_narrow = config.traits & Trait.NATIVE_HALF and expected[0].dtype in (torch.float16, torch.bfloat16)
-        self._label(
-            [tensor.node for tensor in tensors], node, boundary.WIDENED[expected[0].dtype] if is_narrow else FLOAT
-        )
+        fresh = self._label([tensor.node for tensor in tensors], node, computes_in_half(node, self._constants))
+        if nodes.shrinks_to_nothing(fresh, (shape_of(x) for y in (node, *node.all_input_nodes) for x in tensors_of(y))):
+            raise NeedsStaticSize("a step of it would be empty at the smallest sizes")
         for piece in (piece for tensor in tensors for piece in tensor.pieces if not piece.place):
             if isinstance(piece.size, Varying):
                 self._zeros(piece.size)
-        self._values[node] = result if isinstance(value_of(node), torch.Tensor) else results
+        self._values[node] = results[0] if isinstance(value_of(node), torch.Tensor) else results
 
     def _argument(self, name: str, given: Any, config: OpConfig) -> Any:
         if isinstance(given, list | tuple):
@@ -150,17 +159,20 @@ class Emitter:
     def _weights(self, node: fx.Node) -> Weights:
         return Weights(self._constants.value(node), None, self._constants.external_tag(node))
 
-    def _label(self, results: Sequence[Node], origin: fx.Node, precision: Type = FLOAT) -> None:
+    def _label(self, results: Sequence[Node], origin: fx.Node, in_half: bool = False) -> list[Node]:
         """Mark the nodes that a visitor has just made, and resolve their dynamic zeros."""
         fresh = in_order(results, self._labelled)
         for node in fresh:
             node.inputs = tuple(self._zeros(x.shape[0]) if x.op is Virtual.ZEROS else x for x in node.inputs)
             if node.op is not Virtual.ZEROS:
-                node.origins, node.precision = (origin,), precision
+                # A bias that does not join its layer must be added before the sum is rounded.
+                is_half = in_half and (node.op in WEIGHTED or not has_trait(origin, Trait.WEIGHTED))
+                node.origins, node.precision, node.exact = (origin,), HALF if is_half else FLOAT, facts_of(origin).exact
                 for axis, size in enumerate(node.shape):
                     if isinstance(size, Varying):
                         self._measures.setdefault(size, (node, axis))
         self._labelled.update(node for node in fresh if node.op is not Virtual.ZEROS)
+        return fresh
 
     def _zeros(self, size: Size) -> Node:
         if size not in self._measures:

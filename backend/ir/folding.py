@@ -31,6 +31,7 @@ _ARITHMETIC: dict[Op | Virtual, Callable[..., torch.Tensor]] = {
     Op.Floor: torch.floor,
     Op.Square: torch.square,
     Op.SquareRoot: torch.sqrt,
+    Op.ReciprocalSquareRoot: torch.rsqrt,
     Op.Exp: torch.exp,
     Op.Log: torch.log,
     Op.Sin: torch.sin,
@@ -121,5 +122,6 @@ FOLDS: dict[Op | Virtual, Callable[..., Weights]] = {
     Op.StaticSlice: _sliced,
     Op.StaticConstantPad: _padded,
     Op.Convert: _converted,
+    Virtual.SETTLE: lambda node, x: Weights(x.real().nan_to_num(node.params), None, x.external_tag),
     Op.GlobalAvgPooling2d: _averaged,
 }

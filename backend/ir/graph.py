@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from xnnlower.backend.ir.folding import FOLDS
-from xnnlower.backend.ir.kinds import BFLOAT, FLOAT, HALF, Type, Virtual
+from xnnlower.backend.ir.kinds import BFLOAT, FLOAT, HALF, MOVEMENT, Type, Virtual
 from xnnlower.backend.ir.sizes import Shape, example, product
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.serialization.graph import Bounds, Op
@@ -28,6 +28,7 @@ class Node:
     type: Type = FLOAT
     # Visitors compute in float32. This is the type that the model asked for, if the node may run in it.
     precision: Type = FLOAT
+    exact: bool = False  # A step function reads it, so no rule may change how it is rounded.
     origins: tuple[torch.fx.Node, ...] = ()
 
     def __post_init__(self) -> None:
@@ -62,7 +63,9 @@ class Node:
     def identity(self) -> Hashable:
         """Equal for nodes that compute the same thing."""
         params = self.params.identity if self.op is Virtual.CONSTANT else self.params
-        return self.op, self.inputs, self.shape, params, self.flags, self.bounds, self.type
+        only_moves = self.is_constant or self.op in MOVEMENT or self.op in (Op.Convert, Virtual.INPUT)
+        rounding = None if only_moves else (self.precision, self.exact)
+        return self.op, self.inputs, self.shape, params, self.flags, self.bounds, self.type, rounding
 
 
 def in_order(outputs: Iterable[Node], done: Container[Node] = ()) -> list[Node]:

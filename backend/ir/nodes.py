@@ -1,7 +1,7 @@
 """Single nodes, on stored shapes. Their result shapes follow from XNNPACK's own rules."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from xnnlower.backend.ir.sizes import (
     Shape,
     Size,
     Varying,
+    always,
     count_varying,
     largest,
     product,
@@ -47,6 +48,19 @@ def has_true_shape(node: Node) -> bool:
     return isinstance(node.op, Virtual) or _shape(node, [source.shape for source in node.inputs]) == node.shape
 
 
+def shrinks_to_nothing(fresh: Iterable[Node], whole: Iterable[Shape]) -> bool:
+    """Whether a node runs out of elements at some size at which these shapes have some. A slice may just be empty."""
+    least = {
+        (size, int(node.op is not Op.StaticSlice)) for node in fresh for size in node.shape if isinstance(size, Varying)
+    }
+    others = {size for shape in whole for size in shape if isinstance(size, Varying) and size.smallest < 1}
+    return not all(size.smallest >= n or always(_is_at_least, n, size, *others) for size, n in least)
+
+
+def _is_at_least(least: int, size: int, *others: int) -> bool:
+    return size >= least or any(other < 1 for other in others)
+
+
 def constant(weights: Weights | torch.Tensor, type: Type = FLOAT) -> Node:
     weights = weights if isinstance(weights, Weights) else Weights(weights)
     return Node(Virtual.CONSTANT, (), tuple(weights.values.shape), weights, type=type)
@@ -65,7 +79,7 @@ def zeros(size: Size) -> Node:
     return Node(Virtual.ZEROS, (), (size,)) if isinstance(size, Varying) else constant(torch.zeros(size))
 
 
-def unary(op: Op | Virtual, source: Node, params: wire.Params | None = None, bounds: wire.Bounds | None = None) -> Node:
+def unary(op: Op | Virtual, source: Node, params: Any = None, bounds: wire.Bounds | None = None) -> Node:
     return Node(op, (source,), source.shape, params, bounds=bounds, type=source.type)
 
 

@@ -132,6 +132,13 @@ def example(size: Size) -> int:
     return size.table.flat[0] if isinstance(size, Varying) else size
 
 
+def smallest(size: Size) -> int:
+    """Errs on the low side. torch raises a lower bound of 1 to 2, and the runtime still takes 1."""
+    if isinstance(size, int):
+        return size
+    return 1 if any(symbol.lowest == 2 for symbol in size.symbols) else max(size.smallest, 1)
+
+
 def largest(size: Size) -> int:
     return size.largest if isinstance(size, Varying) else size
 

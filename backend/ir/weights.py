@@ -39,7 +39,7 @@ class Weights:
 
     def scaled(self, factors: torch.Tensor) -> Weights | None:
         """The weights times broadcast factors, in the same storage type, or None if that type cannot hold them."""
-        if self.shared:
+        if self.shared or not is_moderate(factors[factors != 0]):
             return None
         if self.scales is None:
             values = (self.values.float() * factors).to(self.values.dtype if self.is_half else torch.float32)
@@ -47,7 +47,7 @@ class Weights:
             return None if underflows or not all_finite(values) else dataclasses.replace(self, values=values)
         factors = factors.reshape((1,) * (self.values.dim() - factors.dim()) + factors.shape)
         along_rows_only = factors.numel() == factors.shape[0] and self.scales.shape[0] in (1, self.values.shape[0])
-        if not (along_rows_only and (factors > 0).all() and all_finite(factors)):
+        if not (along_rows_only and (factors > 0).all() and is_moderate(self.scales * factors)):
             return None
         return dataclasses.replace(self, scales=self.scales * factors)
 
@@ -60,6 +60,11 @@ def _nears_denormals(before: torch.Tensor, after: torch.Tensor, factors: torch.T
     """Whether some factor shrinks all of its weights toward float16's denormals, which Arm takes for zero."""
     axes = [axis for axis, size in enumerate(factors.shape) if size == 1]
     return bool(((after.abs().amax(axes) < 2**-10) & (before.abs().amax(axes) >= 2**-10)).any())
+
+
+def is_moderate(factors: torch.Tensor) -> bool:
+    """Whether they are far from overflow and underflow, where the order of multiplications would matter."""
+    return bool(((factors.abs() > 2**-64) & (factors.abs() < 2.0**64)).all())
 
 
 def all_finite(values: torch.Tensor) -> bool:

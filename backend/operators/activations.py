@@ -3,7 +3,7 @@
 import math
 
 from xnnlower.backend.builder import products
-from xnnlower.backend.builder.elementwise import add, binary, clamp, multiply, scaled, subtract, unary
+from xnnlower.backend.builder.elementwise import add, binary, clamp, divide, multiply, scaled, subtract, unary
 from xnnlower.backend.builder.logic import is_positive, select
 from xnnlower.backend.builder.movement import narrow
 from xnnlower.backend.builder.reductions import greatest, total
@@ -20,9 +20,17 @@ _SOFTPLUS_SATURATION = 15
 
 lowers(aten.relu.default, traits=CLAMP)(lambda x: clamp(x, low=0))
 lowers(aten.hardtanh.default, traits=CLAMP)(lambda x, min_val, max_val: clamp(x, min_val, max_val))
-lowers(aten.hardswish.default, traits=WHOLE)(lambda x: unary(Op.Hardswish, x))
-lowers(aten.hardsigmoid.default, traits=WHOLE)(lambda x: clamp(add(multiply(x, 1 / 6), 0.5), 0, 1))
-lowers(aten.silu.default, traits=WHOLE)(lambda x: multiply(x, unary(Op.Sigmoid, x)))
+lowers(aten.silu.default, traits=WHOLE | Trait.NOISY)(lambda x: multiply(x, unary(Op.Sigmoid, x)))
+
+
+@lowers(aten.hardswish.default, traits=WHOLE)
+def hardswish(x: Tensor, exact: bool) -> Tensor:
+    return divide(multiply(x, clamp(add(x, 3.0), 0, 6)), 6.0) if exact else unary(Op.Hardswish, x)
+
+
+@lowers(aten.hardsigmoid.default, traits=WHOLE)
+def hardsigmoid(x: Tensor, exact: bool) -> Tensor:
+    return divide(clamp(add(x, 3.0), 0, 6), 6.0) if exact else clamp(add(multiply(x, 1 / 6), 0.5), 0, 1)
 
 
 @lowers(aten.leaky_relu.default, traits=Trait.NATIVE_HALF)
@@ -43,7 +51,7 @@ _POSITIVE_INPUT_SCALE = Constraint(
 )
 
 
-@lowers(aten.elu.default, traits=Trait.NATIVE_HALF, constraints=[_POSITIVE_INPUT_SCALE])
+@lowers(aten.elu.default, traits=Trait.NATIVE_HALF | Trait.NOISY, constraints=[_POSITIVE_INPUT_SCALE])
 def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     if input_scale == 1 and 2**-14 <= alpha <= 2**14:
         return scaled(unary(Op.ELU, x, Elu(alpha)), scale)
@@ -51,7 +59,7 @@ def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     return add(scaled(clamp(x, low=0), scale), scaled(negative, alpha * scale))
 
 
-@lowers(aten.gelu.default)
+@lowers(aten.gelu.default, traits=Trait.NOISY)
 def gelu(x: Tensor, approximate: str) -> Tensor:
     if approximate == "none":
         return unary(Op.Gelu, x)
@@ -68,14 +76,14 @@ def _smooth_relu(x: Tensor) -> Tensor:
 _NONZERO_BETA = Constraint("beta is not zero", lambda call: call.arguments["beta"] != 0, "beta is zero")
 
 
-@lowers(aten.softplus.default, traits=Trait.PRESERVED, constraints=[_NONZERO_BETA])
+@lowers(aten.softplus.default, traits=Trait.PRESERVED | Trait.NOISY, constraints=[_NONZERO_BETA])
 def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     steep = scaled(x, beta)
     smooth = scaled(_smooth_relu(steep), 1 / beta)
     return smooth if threshold >= _SOFTPLUS_SATURATION else select(is_positive(subtract(steep, threshold)), x, smooth)
 
 
-@lowers(aten.mish.default, traits=Trait.PRESERVED)
+@lowers(aten.mish.default, traits=Trait.PRESERVED | Trait.NOISY)
 def mish(x: Tensor) -> Tensor:
     # tanh(log(1 + e)) is n / (n + 2), with n = e (e + 2).
     e = unary(Op.Exp, clamp(x, high=20))
@@ -83,19 +91,19 @@ def mish(x: Tensor) -> Tensor:
     return multiply(binary(Op.Div, n, add(n, 2.0)), x)
 
 
-@lowers(aten.glu.default, traits=WHOLE)
+@lowers(aten.glu.default, traits=WHOLE | Trait.NOISY)
 def glu(x: Tensor, dim: int) -> Tensor:
     axis = axis_of(x, dim)
     half = x.shape[axis] // 2
     return multiply(narrow(x, axis, 0, half), unary(Op.Sigmoid, narrow(x, axis, half, half)))
 
 
-@lowers(aten._softmax.default, ignored=["half_to_float"])
+@lowers(aten._softmax.default, traits=Trait.APPROXIMATED, ignored=["half_to_float"])
 def softmax(x: Tensor, dim: int) -> Tensor:
     return products.softmax(x, axis_of(x, dim)) if x.rank else add(multiply(x, 0.0), 1.0)
 
 
-@lowers(aten._log_softmax.default, ignored=["half_to_float"])
+@lowers(aten._log_softmax.default, traits=Trait.APPROXIMATED, ignored=["half_to_float"])
 def log_softmax(x: Tensor, dim: int) -> Tensor:
     axes = [axis_of(x, dim)] if x.rank else []
     shifted = subtract(x, greatest(x, axes))

@@ -29,3 +29,8 @@ def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
 def per_channel(vector: Tensor, x: Tensor) -> Tensor:
     """A vector shaped to meet axis 1 of `x`."""
     return vector.reshape((*vector.shape, *(1,) * (x.rank - 2)))
+
+
+def rounded(scalar: float, dtype: torch.dtype) -> float:
+    """The scalar as a tensor of this type would hold it."""
+    return float(torch.tensor(float(scalar), dtype=torch.float64).to(dtype))

@@ -20,10 +20,12 @@ from xnnlower.backend.builder.elementwise import (
 )
 from xnnlower.backend.builder.logic import is_positive
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.operators.arguments import Result, rounded
 from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
 from xnnlower.serialization.graph import Op
 
 NATIVE = Trait.NATIVE_HALF | Trait.BROADCASTS
+APPROXIMATED = Trait.APPROXIMATED | Trait.BROADCASTS
 
 
 def _register_unary(target: OpOverload, op: Op, traits: Trait = NATIVE) -> None:
@@ -39,40 +41,45 @@ _register_unary(aten.neg.default, Op.Negate)
 _register_unary(aten.ceil.default, Op.Ceiling)
 _register_unary(aten.floor.default, Op.Floor)
 # In float16, Arm's kernels fail on large operands, and x86's root of -0.0 is NaN.
-_register_unary(aten.sqrt.default, Op.SquareRoot, Trait.BROADCASTS)
-_register_unary(aten.exp.default, Op.Exp, Trait.BROADCASTS)
-_register_unary(aten.log.default, Op.Log, Trait.BROADCASTS)
-_register_unary(aten.sin.default, Op.Sin, Trait.BROADCASTS)
-_register_unary(aten.cos.default, Op.Cos, Trait.BROADCASTS)
-_register_unary(aten.tanh.default, Op.Tanh)
-_register_unary(aten.sigmoid.default, Op.Sigmoid)
+_register_unary(aten.sqrt.default, Op.SquareRoot, APPROXIMATED)
+_register_unary(aten.exp.default, Op.Exp, APPROXIMATED)
+_register_unary(aten.log.default, Op.Log, APPROXIMATED)
+_register_unary(aten.sin.default, Op.Sin, APPROXIMATED)
+_register_unary(aten.cos.default, Op.Cos, APPROXIMATED)
+_register_unary(aten.tanh.default, Op.Tanh, NATIVE | APPROXIMATED)
+_register_unary(aten.sigmoid.default, Op.Sigmoid, NATIVE | APPROXIMATED)
 
-_register_binary(Op.Multiply, aten.mul.Tensor, aten.mul.Scalar)
+lowers(aten.mul.Tensor, aten.mul.Scalar, traits=NATIVE | Trait.BOOL_RESULT)(lambda x, other: multiply(x, other))
 _register_binary(Op.Minimum, aten.minimum.default)
 _register_binary(Op.Maximum, aten.maximum.default)
 
 # Not in float16, where Arm takes a divisor's epsilon of 1e-6 for zero.
 lowers(aten.div.Tensor, aten.div.Scalar, traits=Trait.BROADCASTS)(lambda x, other: divide(x, other))
-lowers(aten.rsqrt.default)(reciprocal_sqrt)
+lowers(aten.rsqrt.default, traits=Trait.APPROXIMATED)(reciprocal_sqrt)
 lowers(aten.reciprocal.default)(lambda x: divide(1.0, x))
-lowers(aten.log2.default)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(2)))
-lowers(aten.log10.default)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(10)))
+lowers(aten.log2.default, traits=Trait.APPROXIMATED)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(2)))
+lowers(aten.log10.default, traits=Trait.APPROXIMATED)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(10)))
 lowers(aten.sign.default)(lambda x: subtract(is_positive(x), is_positive(unary(Op.Negate, x))))
 
 
+def _addend(other: Operand, out: Result) -> Operand:
+    """Eager rounds a scalar that it adds, though not one that it multiplies by."""
+    return other if isinstance(other, Tensor) else rounded(other, out.dtype)
+
+
 @lowers(aten.add.Tensor, aten.add.Scalar, traits=NATIVE)
-def add_scaled(x: Operand, other: Operand, alpha: float) -> Tensor:
-    return add(x, scaled(other, alpha))
+def add_scaled(x: Operand, other: Operand, alpha: float, out: Result) -> Tensor:
+    return add(x, scaled(_addend(other, out), alpha))
 
 
 @lowers(aten.sub.Tensor, aten.sub.Scalar, traits=NATIVE)
-def subtract_scaled(x: Operand, other: Operand, alpha: float) -> Tensor:
-    return subtract(x, scaled(other, alpha))
+def subtract_scaled(x: Operand, other: Operand, alpha: float, out: Result) -> Tensor:
+    return subtract(x, scaled(_addend(other, out), alpha))
 
 
 @lowers(aten.rsub.Tensor, aten.rsub.Scalar, traits=NATIVE)
-def subtract_from(x: Operand, other: Operand, alpha: float) -> Tensor:
-    return subtract(other, scaled(x, alpha))
+def subtract_from(x: Operand, other: Operand, alpha: float, out: Result) -> Tensor:
+    return subtract(_addend(other, out), scaled(x, alpha))
 
 
 @lowers(aten.trunc.default)
@@ -93,7 +100,7 @@ def divide_rounded(x: Operand, other: Operand, rounding_mode: str | None) -> Ten
     return truncate(divide(x, other)) if rounding_mode else divide(x, other)
 
 
-@lowers(aten.log1p.default)
+@lowers(aten.log1p.default, traits=Trait.APPROXIMATED)
 def log1p(x: Tensor) -> Tensor:
     # Log is accurate only absolutely. One Newton step on tanh(y / 2) = x / (2 + x) recovers a small result's digits.
     small = clamp(x, -0.5, 1)
@@ -102,7 +109,7 @@ def log1p(x: Tensor) -> Tensor:
     return add(unary(Op.Log, add(x, 1.0)), multiply(error, 2.0))
 
 
-@lowers(aten.expm1.default)
+@lowers(aten.expm1.default, traits=Trait.APPROXIMATED)
 def expm1(x: Tensor) -> Tensor:
     return multiply(unary(Op.Tanh, multiply(x, 0.5)), add(unary(Op.Exp, x), 1.0))
 
@@ -124,18 +131,17 @@ _MODERATE_EXPONENT = Constraint(
 )
 
 
-@lowers(aten.pow.Tensor_Scalar, constraints=[_MODERATE_EXPONENT])
+@lowers(aten.pow.Tensor_Scalar, traits=Trait.APPROXIMATED, constraints=[_MODERATE_EXPONENT])
 def power(x: Tensor, exponent: float) -> Tensor:
     if exponent < 0:
         return divide(1.0, power(x, -exponent))
     if exponent in (0, 1):
         return x if exponent else as_tensor(1.0).expand(x.shape)
-    root = unary(Op.SquareRoot, x)
     if exponent % 1 == 0.5:
+        root = unary(Op.SquareRoot, x)
         return root if exponent < 1 else multiply(power(x, exponent - 0.5), root)
     if exponent % 1:
-        # Exp turns NaN into 0, so the root brings back the NaN of a negative base.
-        return add(unary(Op.Exp, multiply(unary(Op.Log, x), exponent)), multiply(root, 0.0))
+        return unary(Op.Exp, multiply(unary(Op.Log, x), exponent))
     even = power(unary(Op.Square, x), exponent // 2)
     return multiply(even, x) if exponent % 2 else even
 
@@ -145,6 +151,6 @@ _POSITIVE_BASE = Constraint(
 )
 
 
-@lowers(aten.pow.Scalar, constraints=[_POSITIVE_BASE])
+@lowers(aten.pow.Scalar, traits=Trait.APPROXIMATED, constraints=[_POSITIVE_BASE])
 def exponential(x: float, exponent: Tensor) -> Tensor:
-    return unary(Op.Exp, multiply(exponent, math.log(x)))
+    return as_tensor(1.0).expand(exponent.shape) if x == 1 else unary(Op.Exp, multiply(exponent, math.log(x)))

@@ -4,16 +4,17 @@ import math
 
 import torch
 
-from xnnlower.backend.builder.elementwise import FLOAT_MAX, add, clamp, maximum, multiply, subtract
+from xnnlower.backend.builder.elementwise import add, clamp, maximum, multiply, subtract
 from xnnlower.backend.builder.logic import is_positive, negated_where
 from xnnlower.backend.builder.movement import repeat_each, static
 from xnnlower.backend.builder.products import matmul, softmax
 from xnnlower.backend.builder.reductions import mean, positions
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.ir.ranges import FLOAT_MAX
 from xnnlower.backend.operators.registry import Trait, aten, lowers
 
 
-@lowers(aten.scaled_dot_product_attention.default, traits=Trait.PRESERVED, limits="dropout_p is 0")
+@lowers(aten.scaled_dot_product_attention.default, traits=Trait.PRESERVED | Trait.NOISY, limits="dropout_p is 0")
 def attention(
     query: Tensor,
     key: Tensor,

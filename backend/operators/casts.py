@@ -7,6 +7,7 @@ from xnnlower.backend.builder.elementwise import Operand, as_tensor, convert
 from xnnlower.backend.builder.logic import is_nonzero
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir.kinds import BFLOAT, FLOAT, HALF
+from xnnlower.backend.ir.layers import is_widening
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.quantization import quantized_weights
 from xnnlower.backend.operators.registry import Trait, aten, lowers
@@ -23,7 +24,9 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x` rounded to the values that `dtype` can hold."""
     if dtype == torch.bool:
         return is_nonzero(x)
-    return convert(convert(x, _NARROW_FLOATS[dtype]), FLOAT) if dtype in _NARROW_FLOATS else x
+    if dtype not in _NARROW_FLOATS or (is_widening(x.node) and x.node.source.type == _NARROW_FLOATS[dtype]):
+        return x
+    return convert(convert(x, _NARROW_FLOATS[dtype]), FLOAT)
 
 
 @lowers(

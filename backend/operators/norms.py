@@ -29,14 +29,14 @@ def _channel_affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Te
     return affine(x, weight and per_channel(weight, x), bias and per_channel(bias, x))
 
 
-@lowers(aten.native_layer_norm.default, constraints=[STATISTICS_UNUSED])
+@lowers(aten.native_layer_norm.default, traits=Trait.NOISY, constraints=[STATISTICS_UNUSED])
 def layer_norm(
     x: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     return affine(_standardized(x, range(x.rank - len(normalized_shape), x.rank), eps), weight, bias)
 
 
-@lowers(aten.native_group_norm.default, constraints=[STATISTICS_UNUSED], ignored=["N", "C", "HxW"])
+@lowers(aten.native_group_norm.default, traits=Trait.NOISY, constraints=[STATISTICS_UNUSED], ignored=["N", "C", "HxW"])
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float) -> Tensor:
     if x.is_rigid and group not in (1, x.shape[1]):
         return _channel_affine(_standardized_by_mixing(x, group, eps), weight, bias)
@@ -61,7 +61,7 @@ def _standardized_by_mixing(x: Tensor, groups: int, eps: float) -> Tensor:
 
 @lowers(
     aten._native_batch_norm_legit_no_training.default,
-    traits=Trait.NATIVE_HALF,
+    traits=Trait.FOLDS_IN_HALF | Trait.NOISY,
     constraints=[STATISTICS_UNUSED],
     ignored=["momentum"],
 )
@@ -77,6 +77,7 @@ _BATCH_STATISTICS = Constraint("training is true", lambda call: call.arguments["
 
 @lowers(
     aten._native_batch_norm_legit.no_stats,
+    traits=Trait.NOISY,
     constraints=[STATISTICS_UNUSED, _BATCH_STATISTICS],
     ignored=["training", "momentum"],
 )
@@ -93,7 +94,7 @@ _OWN_STATISTICS = Constraint(
 
 @lowers(
     aten.instance_norm.default,
-    traits=Trait.PRESERVED,
+    traits=Trait.PRESERVED | Trait.NOISY,
     constraints=[_OWN_STATISTICS],
     ignored=["running_mean", "running_var", "use_input_stats", "momentum", "cudnn_enabled"],
 )

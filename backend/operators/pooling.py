@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -15,7 +16,7 @@ from xnnlower.backend.builder.movement import gather, pad, static
 from xnnlower.backend.builder.products import mix
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import Slide, pool
-from xnnlower.backend.ir.sizes import Size, always, largest, pointwise
+from xnnlower.backend.ir.sizes import Size, Varying, largest, smallest
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.registry import INDICES_UNUSED, Trait, aten, lowers
 from xnnlower.backend.reading.stand_ins import STAND_INS
@@ -48,8 +49,10 @@ class PoolingWindow:
 def _overhang(slide: Slide, size: Size) -> int:
     # Rounding up adds at most stride - 1, and a window that would start in the padding is dropped.
     widest = slide.but(after=min(slide.after + slide.stride - 1, slide.span - 1))
+    if isinstance(size, Varying):
+        return widest.after - slide.after
     end = (widest.positions(size) - 1) * slide.stride + slide.span
-    return largest(pointwise(max, end - (slide.before + size + slide.after), 0))
+    return max(largest(end) - (slide.before + size + slide.after), 0)
 
 
 def _padded(x: Tensor, slides: dict[int, Slide], value: float = 0.0) -> Tensor:
@@ -74,7 +77,7 @@ def max_pool(
     window = PoolingWindow.of(x, kernel_size, stride, padding, dilation, ceil_mode)
     slides = window.reaching()
     # A dilated window can straddle a short axis, where XNNPACK would answer with an edge pixel.
-    if not all(always(lambda n, d: n >= d, x.shape[axis], slide.dilation) for axis, slide in slides.items()):
+    if any(smallest(x.shape[axis]) < slide.dilation for axis, slide in slides.items()):
         x, slides = _padded(x, slides, -math.inf), _unpadded(slides)
     return pool(Op.MaxPooling2d, x, slides, window.channels)
 
@@ -88,17 +91,23 @@ def average_pool(
     ceil_mode: bool,
     count_include_pad: bool,
     divisor_override: int | None,
+    exact: bool,
 ) -> Tensor:
     window = PoolingWindow.of(x, kernel_size, stride, padding, [1] * len(kernel_size), ceil_mode)
     slides = window.reaching()
+    if divisor_override and exact:
+        return divide(pool(Op.DepthwiseConv2d, x, slides, window.channels), divisor_override)
     if divisor_override:
         return scaled(_mean_with_zeros(x, slides, window.channels), math.prod(kernel_size) / divisor_override)
     if count_include_pad:
         x = _padded(x, window.slides)
         slides = {axis: slide.but(before=0, after=window.overhangs[axis]) for axis, slide in slides.items()}
-    if not any(_is_miscomputed(slide, x.shape[axis]) for axis, slide in slides.items()):
+    if not exact and not any(_is_miscomputed(slide, x.shape[axis]) for axis, slide in slides.items()):
         return pool(Op.AvgPooling2d, x, slides, window.channels)
     ones = as_tensor(1.0).expand([size if axis in slides else 1 for axis, size in enumerate(x.shape)])
+    if exact:
+        sums, counts = (pool(Op.DepthwiseConv2d, each, slides, window.channels) for each in (x, ones))
+        return divide(sums, counts)
     return divide(_mean_with_zeros(x, slides, window.channels), _mean_with_zeros(ones, slides, window.channels))
 
 
@@ -110,7 +119,7 @@ def _mean_with_zeros(x: Tensor, slides: dict[int, Slide], channels: int) -> Tens
 def _is_miscomputed(slide: Slide, size: Size) -> bool:
     """XNNPACK's average pooling can be wrong where the same window meets the padding at both ends."""
     padded_rows = math.ceil(slide.before / slide.stride) + math.ceil(slide.after / slide.stride)
-    return not always(lambda rows: padded_rows <= rows, slide.positions(size))
+    return padded_rows > max(smallest(slide.positions(smallest(size))), 1)
 
 
 def _adaptive(
@@ -135,10 +144,10 @@ def _adaptive(
     return pool(op, x, slides, x.rank - count - 1)
 
 
-def _uneven_mean(x: Tensor, axis: int, windows: list[range]) -> Tensor:
+def _uneven_mean(x: Tensor, axis: int, windows: list[range], divides: bool = True) -> Tensor:
     matrix = torch.zeros(len(windows), windows[-1].stop)
     for row, window in zip(matrix, windows, strict=True):
-        row[window.start : window.stop] = 1 / len(window)
+        row[window.start : window.stop] = 1 / len(window) if divides else 1
     return mix(x, axis, matrix)
 
 
@@ -152,9 +161,18 @@ def _uneven_maximum(x: Tensor, axis: int, windows: list[range]) -> Tensor:
 _ADAPTIVE = "a dynamic axis is pooled to size 1 or left as it is"
 
 
+def _adaptive_average(x: Tensor, out: Result, count: int, exact: bool) -> Tensor:
+    if not exact:
+        return _adaptive(Op.AvgPooling2d, reductions.mean, _uneven_mean, x, out, count)
+    whole, uneven = functools.partial(reductions.total, exact=True), functools.partial(_uneven_mean, divides=False)
+    ones = as_tensor(1.0).expand((1,) * (x.rank - count) + x.shape[-count:])
+    sums, counts = (_adaptive(Op.DepthwiseConv2d, whole, uneven, each, out, count) for each in (x, ones))
+    return divide(sums, counts)
+
+
 def _register_adaptive_average(count: int, target: OpOverload) -> None:
     register = lowers(target, ignored=["output_size"], limits=_ADAPTIVE)
-    register(lambda x, out: _adaptive(Op.AvgPooling2d, reductions.mean, _uneven_mean, x, out, count))
+    register(lambda x, out, exact: _adaptive_average(x, out, count, exact))
 
 
 def _register_adaptive_maximum(count: int, target: OpOverload, traits: Trait = Trait.NONE) -> None:

@@ -19,13 +19,13 @@ def _operand(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 @lowers(aten.mean.default, aten.mean.dim, traits=Trait.READS_INTEGERS, ignored=["keepdim"])
-def mean(x: Tensor, dtype: torch.dtype | None, out: Result, dim: Dims = None) -> Tensor:
-    return reductions.mean(_operand(x, dtype), axes_of(x, dim)).reshape(out.shape)
+def mean(x: Tensor, dtype: torch.dtype | None, out: Result, exact: bool, dim: Dims = None) -> Tensor:
+    return (reductions.exact_mean if exact else reductions.mean)(_operand(x, dtype), axes_of(x, dim)).reshape(out.shape)
 
 
 @lowers(aten.sum.dim_IntList, traits=Trait.READS_INTEGERS, ignored=["keepdim"])
-def total(x: Tensor, dim: Dims, dtype: torch.dtype | None, out: Result) -> Tensor:
-    return reductions.total(_operand(x, dtype), axes_of(x, dim)).reshape(out.shape)
+def total(x: Tensor, dim: Dims, dtype: torch.dtype | None, out: Result, exact: bool) -> Tensor:
+    return reductions.total(_operand(x, dtype), axes_of(x, dim), exact).reshape(out.shape)
 
 
 @lowers(aten.amax.default, aten.max.default, traits=Trait.NATIVE_HALF, ignored=["keepdim"], limits=_BOUNDED)
@@ -42,19 +42,17 @@ lowers(aten.max.dim, constraints=[INDICES_UNUSED], ignored=["keepdim"], limits=_
 lowers(aten.min.dim, constraints=[INDICES_UNUSED], ignored=["keepdim"], limits=_BOUNDED)(least)
 
 
-@lowers(aten.var_mean.correction, ignored=["keepdim"])
+@lowers(aten.var_mean.correction, traits=Trait.APPROXIMATED, ignored=["keepdim"])
 def variance_and_mean(x: Tensor, dim: Dims, correction: float | None, out: Result) -> list[Tensor]:
     axes = axes_of(x, dim)
     deviations, center = reductions.centered(x, axes)
     spread = reductions.mean_square(deviations, axes)
     if correction != 0:
-        count = reductions.length(1)
-        for axis in axes:
-            count = multiply(count, reductions.length(x.shape[axis]))
+        count = reductions.count(x, axes)
         spread = multiply(spread, divide(count, clamp(subtract(count, 1 if correction is None else correction), low=0)))
     return [spread.reshape(out.shape), center.reshape(out.shape)]
 
 
-@lowers(aten.var.correction, ignored=["keepdim"])
+@lowers(aten.var.correction, traits=Trait.APPROXIMATED, ignored=["keepdim"])
 def variance(x: Tensor, dim: Dims, correction: float | None, out: Result) -> Tensor:
     return variance_and_mean(x, dim, correction, out)[0]

@@ -30,6 +30,9 @@ class Trait(enum.Flag):
     BROADCASTS = enum.auto()  # Elementwise: not folded where constant operands would make a much larger result.
     WEIGHTED = enum.auto()  # A linear or a convolution.
     CLAMPS = enum.auto()
+    FOLDS_IN_HALF = enum.auto()  # Joins the float16 layer before it if it can, and else runs in float32.
+    APPROXIMATED = enum.auto()  # Eager is exact for some operands, as in sqrt(9), and XNNPACK need not be.
+    NOISY = enum.auto()  # No two kernels agree on its last bit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +62,8 @@ class Constraint:
 class OpConfig:
     """The visitor's parameters name the arguments that it reads; any other must be `ignored` or at its default.
 
-    It may also ask for `out`, the result's shape and dtype, and `dtypes`, those of its tensor arguments.
+    It may also ask for `out`, the result's shape and dtype, `dtypes`, those of its tensor arguments, and
+    `exact`, whether it must round no more than eager does.
     """
 
     visitor: Callable[..., Any]

@@ -60,7 +60,7 @@ def nearest(x: Tensor, scale_factors: list[float] | None, out: Result) -> Tensor
     aten.upsample_linear1d.vec,
     aten.upsample_bilinear2d.vec,
     aten.upsample_trilinear3d.vec,
-    traits=Trait.PRESERVED | Trait.NATIVE_HALF,
+    traits=Trait.PRESERVED | Trait.NATIVE_HALF | Trait.NOISY,
     ignored=["output_size"],
     limits="the result's size is static; so is the input's, where a scale_factor does not give a whole size",
 )

@@ -8,7 +8,7 @@ from xnnlower.backend.builder.movement import concatenate, gather, narrow, stati
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import Slide, pool
 from xnnlower.backend.ir.sizes import Size, Varying, largest, pointwise, product, shape_of
-from xnnlower.backend.operators.arguments import Result, axis_of
+from xnnlower.backend.operators.arguments import Result, axis_of, rounded
 from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
 from xnnlower.backend.reading.calls import value_of
 from xnnlower.serialization.graph import Op
@@ -77,11 +77,12 @@ def assign_element(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
 
 @lowers(aten.constant_pad_nd.default, traits=Trait.MOVES, limits="the end of a dynamic axis cannot be cropped")
 def constant_pad(x: Tensor, pad: list[int], value: float, out: Result) -> Tensor:
+    value = rounded(value, out.dtype)
     for i in range(len(pad) // 2):
         axis, before, after = x.rank - 1 - i, pad[2 * i], pad[2 * i + 1]
         if largest(x.shape[axis]) + min(before, 0) + min(after, 0) <= 0:
             return as_tensor(value).expand(out.shape)
-        x = movement.pad(x, axis, before, after, float(value))
+        x = movement.pad(x, axis, before, after, value)
     return x
 
 

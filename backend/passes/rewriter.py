@@ -11,6 +11,7 @@ from types import ModuleType
 
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
+from xnnlower.backend.ir.nodes import shrinks_to_nothing
 from xnnlower.serialization.graph import Op
 
 _MOST_SWEEPS = 50
@@ -46,10 +47,17 @@ class Rule:
 
     ops: tuple[Op | Virtual, ...]
     apply: Callable[[Node, Readers], Node | None]
+    rounds: bool = False  # It changes how the value is rounded.
+    floats_only: bool = False  # It would skip the rounding and saturation of a quantized node.
+
+    def tried_on(self, node: Node, readers: Readers) -> Node | None:
+        if node.op not in self.ops or (self.rounds and node.exact) or (self.floats_only and node.type.quantization):
+            return None
+        return self.apply(node, readers)
 
 
-def rule(*ops: Op | Virtual) -> Callable[[Callable[[Node, Readers], Node | None]], Rule]:
-    return lambda apply: Rule(ops, apply)
+def rule(*ops: Op | Virtual, **traits: bool) -> Callable[[Callable[[Node, Readers], Node | None]], Rule]:
+    return lambda apply: Rule(ops, apply, **traits)
 
 
 def rules_of(*modules: ModuleType) -> list[Rule]:
@@ -122,11 +130,15 @@ class _Sweep:
 
     def _replacement(self, node: Node) -> Node | None:
         for each in self._rules.get(node.op, ()):
-            if (replacement := each.apply(node, self._readers)) is not None:
-                assert (replacement.shape, replacement.type) == (node.shape, node.type), each.apply.__name__
-                self.fired.append(each.apply.__name__)
-                for fresh in in_order([replacement], self._settled):
-                    if not fresh.origins:
-                        fresh.origins, fresh.precision = node.origins, node.precision
-                return replacement
+            if (replacement := each.tried_on(node, self._readers)) is None:
+                continue
+            name, new_nodes = each.apply.__name__, in_order([replacement], self._settled)
+            assert (replacement.shape, replacement.type) == (node.shape, node.type), name
+            if shrinks_to_nothing(new_nodes, (x.shape for x in (node, *node.inputs))):
+                continue
+            self.fired.append(name)
+            for fresh in new_nodes:
+                if not fresh.origins:
+                    fresh.origins, fresh.precision, fresh.exact = node.origins, node.precision, node.exact
+            return replacement
         return None

@@ -10,6 +10,7 @@ from xnnlower.backend.errors import warn_of_fault
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.nodes import has_true_shape
+from xnnlower.backend.passes import guards
 from xnnlower.backend.passes.kernels import short_copies, special_shapes
 from xnnlower.backend.passes.legalize import lifetimes
 from xnnlower.backend.passes.legalize.steps import legalized
@@ -17,6 +18,8 @@ from xnnlower.backend.passes.precision import half, int8, narrowing
 from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, sweep_once
 from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, weight_folding
 from xnnlower.backend.passes.split import attention, convolutions
+from xnnlower.backend.reading.facts import facts_of
+from xnnlower.serialization.graph import Op
 
 Result = TypeVar("Result")
 
@@ -67,7 +70,7 @@ def _stage(breaks_it: Callable[[Node], bool], is_optional: bool = True) -> Calla
 
 def _left_for(*expected: Rule) -> Callable[[Node], bool]:
     """Whether one of these rules, which must not depend on a value's readers, still has work in a node."""
-    return lambda node: any(node.op in each.ops and each.apply(node, Readers()) for each in expected)
+    return lambda node: any(each.tried_on(node, Readers()) for each in expected)
 
 
 @_stage(lambda node: node.op in (Virtual.UNREAD, Virtual.GATHER), is_optional=False)
@@ -78,6 +81,13 @@ def read(outputs: Sequence[Node], job: Job) -> list[Node]:
     gathers = [short_copies.gather_columns_as_rows] * job.context.options.optimize
     outputs = sweep_once(outputs, [*gathers, *rules_of(constant_folding)])
     return constant_folding.mark_shared_filters(outputs, job.shared_weights)
+
+
+@_stage(lambda node: node.op is Op.ReciprocalSquareRoot, is_optional=False)
+def guard(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """No node can meet a NaN, an infinity or a huge value that XNNPACK would get wrong."""
+    suspects = [node for node in job.inputs if any(facts_of(origin).suspect for origin in node.origins)]
+    return guards.guarded(outputs, suspects)
 
 
 @_stage(_left_for(constant_folding.fold_constant, algebra.drop_neutral_operand, copies.merge_reshapes))
@@ -109,7 +119,7 @@ def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(lifetimes.is_illegal, is_optional=False)
 def legalize(outputs: Sequence[Node], job: Job) -> list[Node]:
     """Every node is one of XNNPACK's, and packs each constant that it reads."""
-    return legalized(outputs, job.inputs, job.context)
+    return legalized(sweep_once(outputs, [guards.settle_through_bytes]), job.inputs, job.context)
 
 
 def tidied(outputs: Sequence[Node]) -> list[Node]:

@@ -26,6 +26,12 @@ def name_of(node: fx.Node) -> str:
     return str(target) if target else str(getattr(node.target, "__name__", node.target))
 
 
+def operator_of(node: fx.Node) -> str:
+    """The operator's name without namespace or overload, or "" if the node calls none."""
+    target = target_of(node)
+    return target._opname if target else ""
+
+
 def is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
 

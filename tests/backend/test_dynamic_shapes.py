@@ -99,3 +99,24 @@ def test_only_the_inexpressible_node_is_declined(function, operator):
     lowered = check_at(model, (3, 5, 8), {0: (2, 4), 1: (3, 9)}, outside=[operator], delegates=2)
     (refusal,) = lowered.report
     assert "axis 1" in refusal.reason
+
+
+@pytest.mark.parametrize("example", [8, 60])
+def test_a_wide_depthwise_filter_is_right_far_from_the_example(example):
+    layers = [torch.nn.Conv1d(8, 8, 31, padding=15, groups=8), torch.nn.Conv1d(8, 8, 63, 2, 62, 2, groups=8)]
+    model = Model(lambda m, x: [layer(x) for layer in m.layers], layers=torch.nn.ModuleList(layers))
+    others = [(torch.randn(1, 8, n),) for n in (1, 2, 7, 11, 60, 100)]
+    check(model, torch.randn(1, 8, example), dynamic=[{2: Dim.AUTO(max=100)}], others=others)
+
+
+@pytest.mark.parametrize("longest", [16_000, 480_000])
+def test_wide_windows_that_round_up(longest):
+    model = each(*(lambda x, pool=pool: pool(x, (1, 500), ceil_mode=True) for pool in (F.max_pool2d, F.avg_pool2d)))
+    others = [(torch.randn(1, 2, 1, n),) for n in (1501, 2001, 2499, 15501)]
+    check(model, torch.randn(1, 2, 1, 4000), dynamic=[{3: Dim.AUTO(min=1100, max=longest)}], others=others)
+
+
+def test_pooling_at_length_one_which_torch_leaves_out_of_the_range():
+    model = each(lambda x: F.max_pool2d(x, 2, 1, 1, 2), lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False))
+    others = [(torch.randn(1, 2, n, 6),) for n in (1, 2)]
+    check(model, torch.randn(1, 2, 5, 6), dynamic=[{2: Dim.AUTO(min=1, max=9)}], others=others)

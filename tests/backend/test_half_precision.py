@@ -125,3 +125,58 @@ def test_long_sums_are_split_and_stay_in_float16():
 def test_a_scale_is_not_folded_into_denormals():
     model = Model(lambda m, x: m.layer(x * m.scale), layer=nn.Linear(2, 4).half(), scale=half(1, 1e-4))
     assert check(model, half([1, 2e4], [-1, 1e4]), tolerance=HALF).ops["Multiply"] == 1
+
+
+def test_float32_beside_float16_keeps_its_range_and_digits():
+    def model(m, x):
+        y, big = m.layer(x), x * 100
+        return (
+            y.float() * 30000,
+            (y.float() + 5000).sin(),
+            x.tanh(),
+            (big * big).clamp(max=9),
+            big.float() * big.float(),
+        )
+
+    layer = nn.Linear(4, 8).half()
+    layer.weight.data, layer.bias.data = torch.randint(-3, 4, (8, 4)).half(), torch.ones(8).half()
+    check(Model(model, layer=layer), torch.randint(-9, 9, (4, 4)).half(), tolerance=1e-3)
+
+
+def test_a_float32_twin_is_not_merged():
+    lowered = check(lambda x: (x.tanh(), x.float().tanh()), torch.randn(9).half(), tolerance=1e-3)
+    assert lowered.datatypes("Tanh") == {"FP16", "FP32"}
+
+
+def test_all_readers_see_one_rounding():
+    def model(x):
+        y, z = x / 3, x.exp()
+        return y == y.amin(-1, keepdim=True), (z.amax(-1, keepdim=True) - z).sqrt() > 0, (x * 0.1).floor(), x - 1000.3
+
+    check(
+        model,
+        torch.randint(-9, 9, (4, 16)).half() * torch.tensor([[1], [0.3], [1], [0.7]]).half(),
+        tolerance=0,
+        outside=None,
+        delegates=None,
+    )
+
+
+def test_nothing_overflows_in_the_middle_of_an_operator():
+    norm = nn.BatchNorm1d(4).half()
+    norm.running_mean.fill_(200)
+    norm.running_var.fill_(1e-5)
+    weight = (torch.randn(4, 4) * 300).half()
+    model = Model(
+        lambda m, x: (
+            m.norm(x),
+            torch.addmm(x, x, x.T, alpha=1e-3),
+            torch.addmm(x, x, weight, alpha=1e-3),
+        ),
+        norm=norm,
+    )
+    check(model, (torch.randn(4, 4) + 200).half(), tolerance=HALF)
+
+
+def test_an_overflow_between_operators_is_kept():
+    check(lambda x: x.exp() / 1000, half(1, 12), tolerance=HALF)

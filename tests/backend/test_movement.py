@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -80,3 +82,7 @@ def test_channels_last_inputs_and_outputs():
         lambda x: (x[:, :1] * 2).contiguous(memory_format=torch.channels_last),
     )
     check(model, torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last))
+
+
+def test_a_long_chain_of_concatenations():
+    check(lambda x: functools.reduce(lambda y, _: torch.cat([y, x]), range(520), x), torch.randn(2))

@@ -116,6 +116,7 @@ CASES = {
     "quantize_single_input": Case(lambda x: q(x).tanh(), lambda y: q(y, 0.01), tolerance=3e-2),
     "quantize_dynamically_later": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
     "quantize_layer_dynamically": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
+    "settle_through_bytes": Case(torch.sqrt, lambda y: y.abs().isnan(), True),
     "read_constant": Case(torch.tanh, lambda y: y * VECTOR, True),
     "fold_constant": Case(torch.tanh, lambda y: F.batch_norm(y, VECTOR, VECTOR.abs()), True),
     "fold_filter": Case(torch.tanh, lambda y: F.linear(y, VECTOR.expand(9000, 8)), True, (2, 8)),

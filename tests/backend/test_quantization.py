@@ -122,3 +122,22 @@ def test_one_filter_with_two_sets_of_scales():
         return [F.linear(x, weight) for weight in weights]
 
     assert check(model, torch.randn(3, 16)).datatypes("FullyConnected", 1) == {"QCINT8"}
+
+
+@pytest.mark.parametrize("scales", [(0.02, 0.03, 0.04), (0.02, 0.002, 0.02)])
+@pytest.mark.parametrize("step", [torch.neg, lambda x: x * 2.0, lambda x: x + 0.0])
+def test_a_requantization_between_two_steps_is_kept(step, scales):
+    def model(x):
+        return fake_quantized(step(fake_quantized(step(fake_quantized(x, scales[0])), scales[1])), scales[2])
+
+    check(model, torch.linspace(-1.21, 1.21, 32), tolerance=4e-2)
+
+
+def test_an_extreme_factor_stays_out_of_the_scales():
+    weights = torch.randint(-127, 128, (4, 8), dtype=torch.int8)
+
+    def model(x):
+        filter = decomposed.dequantize_per_channel(weights, torch.full([4], 0.01), None, 0, -128, 127, torch.int8)
+        return [F.linear(x + i, filter) * torch.tensor([1, factor, 1, 1]) for i, factor in enumerate((1e-38, 1e35))]
+
+    check(model, torch.randn(3, 8))

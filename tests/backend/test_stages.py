@@ -28,7 +28,7 @@ class Everything(nn.Module):
 
     def forward(self, x):
         y = self.wide(x * 1.0)[:, torch.tensor([2, 0])]
-        return y.softmax(1) + 1, self.half_linear(x.half()).float().tanh()
+        return (y.softmax(1) + 1).rsqrt(), self.half_linear(x.half()).float().tanh()
 
 
 def check_everything(**options):

@@ -30,7 +30,8 @@ def test_the_page_shows_what_the_stages_make(monkeypatch):
     def printing(stage):
         def run(outputs, job):
             results = stage.run(outputs, job)
-            listings.extend(map(listing, [results] if listings else [outputs, results]))
+            listings.extend([] if listings else [listing(outputs)])
+            listings.extend({listing(results)} - set(listings))
             return results
 
         return dataclasses.replace(stage, run=run)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tests.differential.operations import EXACT, NEEDS_EXACT, OPERATIONS, decomposed
 from tests.lowering import peak
 
-LARGEST_DYNAMIC = 12
+LARGEST_DYNAMIC = 70
+_LARGEST_DYNAMIC_EXAMPLE = 64
 _MOST_ELEMENTS = 20_000
 
 
@@ -23,7 +24,11 @@ class Input:
 
     @property
     def dynamic_axes(self):
-        return [axis for axis, size in enumerate(self.shape) if axis in self.dynamic and 1 < size <= LARGEST_DYNAMIC]
+        return [
+            axis
+            for axis, size in enumerate(self.shape)
+            if axis in self.dynamic and 1 < size <= _LARGEST_DYNAMIC_EXAMPLE
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +55,7 @@ _inputs = st.builds(
     st.sampled_from([_shapes, _shapes, _shapes_with_a_long_axis]).flatmap(lambda shapes: shapes),
     st.sampled_from(["float32"] * 12 + ["float16", "float16", "uint8", "int32", "bool", "int64"]),
     st.sampled_from([False, False, False, True]),
-    st.sampled_from([()] * 35 + [(0,), (1,), (2,), (2, 3), (0, 1)]),
+    st.sampled_from([()] * 25 + [(0,), (1,), (2,), (2, 3), (0, 1)]),
 )
 _back = st.sampled_from([0, 0, 0, 0, 1, 2, 3])
 _steps = st.tuples(

@@ -10,6 +10,8 @@ from tests.differential.graphs import LARGEST_DYNAMIC, Graph
 from tests.lowering import UNCHECKED, export, load_ours, load_stock, summarize
 from xnnlower import XnnpackPartitioner
 
+_MOST_INPUT_ELEMENTS = 30_000
+
 
 class NotOurs(Exception):
     """torch or ExecuTorch fails on the graph without us."""
@@ -119,11 +121,13 @@ def _other_sizes(program, graphs):
     if not any(isinstance(size, torch.SymInt) for fake in fakes for size in fake.shape):
         return
     guarded = program.module()
-    for wanted in (2, 9, LARGEST_DYNAMIC):
+    for wanted in (2, 11, 41, LARGEST_DYNAMIC):
         remaining, sample = iter(fakes), []
         for graph in graphs:
             own = [next(remaining) for _ in graph.example]
             sample.append(graph.inputs(lambda i, axis, own=own, wanted=wanted: _nearest(own[i].shape[axis], wanted)))
+        if sum(x.numel() for inputs in sample for x in inputs) > _MOST_INPUT_ELEMENTS:
+            continue
         try:
             guarded(*(x for inputs in sample for x in inputs))
             if all(y.isfinite().all() for graph, inputs in zip(graphs, sample, strict=True) for y in graph(*inputs)):

@@ -246,9 +246,9 @@ def pooling(draw, x):
     if draw.random() < 0.25:
         size = [draw.randint(1, 4) for _ in range(count)]
         return lambda x, y: getattr(F, f"adaptive_{kind}_pool{count}d")(x, size)
-    kernel = [draw.randint(1, 4) for _ in range(count)]
+    kernel = [draw.choice([1, 2, 2, 3, 3, 4, 9]) for _ in range(count)]
     options = {
-        "stride": [draw.randint(1, 3) for _ in kernel],
+        "stride": [draw.choice([1, 2, 3, k]) for k in kernel],
         "padding": [draw.randint(0, k // 2) for k in kernel],
         "ceil_mode": draw.random() < 0.4,
         **({"dilation": draw.randint(1, 2)} if kind == "max" else {"count_include_pad": draw.random() < 0.5}),
@@ -261,7 +261,9 @@ def convolution(draw, x):
     count, channels, transposed = x.dim() - 2, x.shape[1], draw.random() < 0.2
     groups = draw.choice([1, 1, channels, math.gcd(channels, 2)])
     kernel = (
-        [draw.choice([1, 1, 2, 3, 3, 7])] * count if draw.random() < 0.6 else [draw.randint(1, 3) for _ in range(count)]
+        [draw.choice([1, 1, 2, 3, 3, 7, 31 if count == 1 else 7])] * count
+        if draw.random() < 0.6
+        else [draw.randint(1, 3) for _ in range(count)]
     )
     outputs = groups * draw.choice([1, 1, 2, 4])
     shape = (channels, outputs // groups) if transposed else (outputs, channels // groups)
@@ -310,6 +312,65 @@ def attention(draw, x):
 def cast(draw, x):
     dtype = draw.choice([torch.float16, torch.float32])
     return lambda x, y: x.to(dtype)
+
+
+@operation()
+def wide_depthwise(draw, x):
+    """Along any axis, so that it often meets a dynamic one."""
+    axis, taps, stride = draw.axis(x), draw.choice([27, 31, 55]), draw.choice([1, 1, 2])
+    weight = draw.constant([4, 1, taps], x.dtype) / 4
+
+    def convolve(x, y):
+        rows = x.movedim(axis, -1).reshape(-1, 1, x.shape[axis]).expand(-1, 4, -1)
+        return F.conv1d(rows, weight, None, stride, taps // 2, groups=4)
+
+    return convolve
+
+
+@operation(exact=True, needs_exact=True)
+def step_after_arithmetic(draw, x):
+    """On small whole numbers, where eager lands exactly on the step."""
+    axis, divisor = draw.axis(x), draw.choice([3, 7, 41])
+    arithmetic = draw.choice([
+        lambda n: n.sum(axis),
+        lambda n: n.clamp(max=1).mean(axis),
+        lambda n: (n * divisor).unsqueeze(-1) @ n.unsqueeze(-2) / divisor,
+        lambda n: n.square().sqrt(),
+        lambda n: (2**n).log2(),
+        lambda n: n * 0.1 * 10,
+        lambda n: F.avg_pool1d(n.reshape(1, -1, 1).expand(-1, -1, divisor), divisor),
+    ])  # fmt: skip
+    step = draw.choice([torch.floor, torch.ceil, torch.Tensor.long, lambda y: y == 1, lambda y: y >= 2])
+    return lambda x, y: step(arithmetic((x.float().abs() * 3).ceil().clamp(max=9))).to(x.dtype)
+
+
+@operation(needs_exact=True)
+def mixed_precision(draw, x):
+    function = draw.choice([
+        lambda h: (h * 300 * (h * 300)).clamp(max=1).float() + (h.float() * 300).square() * 1e-5,
+        lambda h: h.tanh().clamp(min=2) * h.float().tanh(),
+        lambda h: ((h * 3).float() + 5000).sin(),
+        lambda h: (h / 3 == (h / 3).amin()).float(),
+        lambda h: torch.add(h * 9, h * 9, alpha=-0.5).float(),
+    ])  # fmt: skip
+    return lambda x, y: function(x.half()).to(x.dtype)
+
+
+@operation(needs_exact=True)
+def guarded_nan(draw, x):
+    axis = draw.axis(x)
+    make = draw.choice([
+        lambda x: x.floor() / x.floor(),
+        lambda x: x.sqrt(),
+        lambda x: x.masked_fill(x < 0.5, -math.inf).softmax(axis),
+        lambda x: x.masked_fill(x < 0, math.nan),
+    ])  # fmt: skip
+    carry = draw.choice([
+        *(lambda y: y, lambda y: (-y).exp(), lambda y: (y + 1).log(), lambda y: y.maximum(y * 0.5)),
+        *(lambda y: y.amax(axis), lambda y: y.mean(axis), lambda y: F.avg_pool1d(y.reshape(1, -1), 2, 1, 1)),
+    ])  # fmt: skip
+    handle = draw.choice([torch.nan_to_num, lambda y: torch.where(y == y, y, 2), lambda y: torch.where(y > -9, y, 2)])
+    return lambda x, y: handle(carry(make(x)))
 
 
 @operation()

@@ -29,7 +29,13 @@ scaled_dot_product_attention silu softplus
 NAMES = [*TORCH.split(), *(f"nn.functional.{name}" for name in FUNCTIONAL.split())]
 SAMPLES = 4
 # The only reasons for which a sample may be declined.
-EXCUSES = {}
+EXCUSES = {
+    **dict.fromkeys(["clone", "reshape", "squeeze", "unsqueeze"], ("would only pass the tensor through",)),
+    **dict.fromkeys(["narrow", "repeat", "split_with_sizes"], ("a tensor is empty",)),
+    **dict.fromkeys(["softmax", "log_softmax"], ("torch.float64",)),
+    "div": ("floor division",),
+    "pow": ("no node for this operator",),  # Its samples all have tensor exponents.
+}
 
 
 @functools.cache

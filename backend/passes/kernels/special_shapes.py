@@ -21,14 +21,14 @@ from xnnlower.serialization.graph import Op
 _FEWEST_PAIRS = 32
 
 
-@rule(Op.AvgPooling2d)
+@rule(Op.AvgPooling2d, rounds=True)
 def average_padded_image_by_convolution(node: Node, readers: Readers) -> Node | None:
     """A convolution pads with zeros for nothing, where pooling needs a padded copy."""
     padding = node.source
     return averaging_convolution(node) if padding.op is Op.StaticConstantPad and node.shape[3] != 1 else None
 
 
-@rule(Op.Add)
+@rule(Op.Add, rounds=True)
 def scale_and_shift_in_one_pass(node: Node, readers: Readers) -> Node | None:
     """A 1x1 depthwise convolution multiplies, adds and clamps at once."""
     scaling = node.source
@@ -57,7 +57,7 @@ def average_last_axis_by_linear(node: Node, readers: Readers) -> Node | None:
     return nodes.reshape(nodes.fully_connected(nodes.reshape(source, rows), shares), node.shape)
 
 
-@rule(Op.Softmax)
+@rule(Op.Softmax, rounds=True)
 def softmax_of_two_by_sigmoid(node: Node, readers: Readers) -> Node | None:
     """Softmax calls three kernels for each row, however short."""
     if node.shape[-1] != 2 or node.type != FLOAT or node.count < _FEWEST_PAIRS * 2:

@@ -2,13 +2,11 @@
 
 import math
 
-import torch
-
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, Virtual
 from xnnlower.backend.ir.layers import constant_of, scalar_of
-from xnnlower.backend.ir.weights import Weights, without_repeats
+from xnnlower.backend.ir.weights import Weights, is_moderate, without_repeats
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import BINARY, WEIGHTED, Bounds, Op
 
@@ -16,13 +14,13 @@ _NEUTRAL: dict[Op | Virtual, float] = {Op.Add: 0.0, Op.Multiply: 1.0, Op.Div: 1.
 _HONOURS_BOUNDS = {*WEIGHTED, Op.MaxPooling2d, Op.AvgPooling2d, Op.Clamp}
 
 
-@rule(Op.Add, Op.Multiply, Op.Minimum, Op.Maximum)
+@rule(Op.Add, Op.Multiply, Op.Minimum, Op.Maximum, floats_only=True)
 def constant_last(node: Node, readers: Readers) -> Node | None:
     left, right = node.inputs
     return node.but(inputs=(right, left)) if left.is_constant and not right.is_constant else None
 
 
-@rule(Op.Subtract)
+@rule(Op.Subtract, floats_only=True)
 def subtract_as_add(node: Node, readers: Readers) -> Node | None:
     left, right = node.inputs
     if right.op is not Virtual.CONSTANT or left.is_constant:
@@ -30,7 +28,7 @@ def subtract_as_add(node: Node, readers: Readers) -> Node | None:
     return node.but(op=Op.Add, inputs=(left, nodes.unary(Op.Negate, right)))
 
 
-@rule(*BINARY)
+@rule(*BINARY, floats_only=True)
 def shrink_repeated_constant(node: Node, readers: Readers) -> Node | None:
     left, right = node.inputs
     if right.op is not Virtual.CONSTANT or right.params.scales is not None or left.shape != node.shape:
@@ -41,13 +39,13 @@ def shrink_repeated_constant(node: Node, readers: Readers) -> Node | None:
     return node.but(inputs=(left, nodes.constant(Weights(values, None, right.params.external_tag), right.type)))
 
 
-@rule(*_NEUTRAL)
+@rule(*_NEUTRAL, floats_only=True)
 def drop_neutral_operand(node: Node, readers: Readers) -> Node | None:
     neutral = scalar_of(node.inputs[1]) == _NEUTRAL[node.op]
     return node.source if neutral and node.source.shape == node.shape else None
 
 
-@rule(Op.Minimum, Op.Maximum)
+@rule(Op.Minimum, Op.Maximum, floats_only=True)
 def limit_as_clamp(node: Node, readers: Readers) -> Node | None:
     limit = scalar_of(node.inputs[1])
     if limit is None or math.isnan(limit) or node.source.shape != node.shape:
@@ -68,22 +66,17 @@ def fuse_clamp(node: Node, readers: Readers) -> Node | None:
     return source.but(bounds=Bounds(low, high), origins=source.origins + node.origins) if low < high else None
 
 
-@rule(Op.Multiply)
+@rule(Op.Multiply, floats_only=True)
 def square(node: Node, readers: Readers) -> Node | None:
     return node.but(op=Op.Square, inputs=node.inputs[:1]) if node.inputs[0] is node.inputs[1] else None
 
 
-@rule(Op.Negate)
+@rule(Op.Negate, floats_only=True)
 def cancel_negations(node: Node, readers: Readers) -> Node | None:
     return node.source.source if node.source.op is Op.Negate else None
 
 
-def _is_moderate(factors: torch.Tensor) -> bool:
-    """Whether they are far from overflow and underflow, where the order of multiplications would matter."""
-    return bool(((factors.abs() > 2**-64) & (factors.abs() < 2.0**64)).all())
-
-
-@rule(Op.Multiply)
+@rule(Op.Multiply, floats_only=True, rounds=True)
 def merge_factors(node: Node, readers: Readers) -> Node | None:
     inner = node.source
     if inner.op is not Op.Multiply or not readers.single(inner) or node.type != FLOAT:
@@ -92,10 +85,10 @@ def merge_factors(node: Node, readers: Readers) -> Node | None:
     if first is None or second is None or min(first.numel(), second.numel()) > 1:
         return None
     both = first * second
-    return node.but(inputs=(inner.source, nodes.constant(both))) if _is_moderate(both) else None
+    return node.but(inputs=(inner.source, nodes.constant(both))) if is_moderate(both) else None
 
 
-@rule(Op.Multiply)
+@rule(Op.Multiply, floats_only=True, rounds=True)
 def move_scalar_toward_weights(node: Node, readers: Readers) -> Node | None:
     """A scalar factor commutes with reshapes and transposes, and can scale a product's smaller operand."""
     inner, factor = node.source, scalar_of(node.inputs[1])
@@ -107,18 +100,16 @@ def move_scalar_toward_weights(node: Node, readers: Readers) -> Node | None:
     return inner.reading(nodes.binary(Op.Multiply, inner.source, nodes.scalar(factor)))
 
 
-@rule(Op.Div)
+@rule(Op.Div, floats_only=True, rounds=True)
 def divide_product_by_multiplying(node: Node, readers: Readers) -> Node | None:
-    """After a matrix product, one more rounding changes nothing that was exact."""
+    """A factor can then be folded into the product."""
     divisor = constant_of(node.inputs[1])
     if divisor is None or node.source.op not in (*WEIGHTED, Op.BatchMatrixMultiply) or node.type != FLOAT:
         return None
-    return (
-        node.but(op=Op.Multiply, inputs=(node.source, nodes.constant(1 / divisor))) if _is_moderate(divisor) else None
-    )
+    return node.but(op=Op.Multiply, inputs=(node.source, nodes.constant(1 / divisor))) if is_moderate(divisor) else None
 
 
-@rule(Op.Div)
+@rule(Op.Div, floats_only=True, rounds=True)
 def recognize_hardswish(node: Node, readers: Readers) -> Node | None:
     """x * clamp(x + 3, 0, 6) / 6, as it is decomposed or written by hand."""
     product = node.source

@@ -20,7 +20,7 @@ def read_constant(node: Node, readers: Readers) -> Node:
     return nodes.constant(evaluate(node))
 
 
-@rule(*Op, Virtual.DEQUANTIZE, Virtual.GATHER)
+@rule(*Op, Virtual.DEQUANTIZE, Virtual.GATHER, Virtual.SETTLE)
 def fold_constant(node: Node, readers: Readers) -> Node | None:
     if not node.is_constant or any(source.op is not Virtual.CONSTANT for source in node.inputs):
         return None

@@ -26,17 +26,18 @@ def fold_shift_into_bias(node: Node, readers: Readers) -> Node | None:
     return with_weights(layer, filter_of(layer), shift if bias is None else bias + shift, node)
 
 
-@rule(Op.Multiply)
+@rule(Op.Multiply, rounds=True)
 def fold_scale_into_filter(node: Node, readers: Readers) -> Node | None:
     layer = node.source
     if not _is_open(layer, readers) or (scale := channel_operand(node, Op.Multiply)) is None:
         return None
     shape = [-1 if axis == output_axis(layer) else 1 for axis in range(layer.inputs[1].rank)]
     filter, bias = filter_of(layer).scaled(scale.reshape(shape)), bias_of(layer)
-    return None if filter is None else with_weights(layer, filter, None if bias is None else bias * scale, node)
+    bias = None if bias is None else bias * scale
+    return with_weights(layer, filter, bias, node) if filter and (bias is None or all_finite(bias)) else None
 
 
-@rule(Op.FullyConnected)
+@rule(Op.FullyConnected, rounds=True)
 def fold_affine_into_next_filter(node: Node, readers: Readers) -> Node | None:
     """A norm's scale and shift, where only linears read them.
 
@@ -79,7 +80,7 @@ def _is_spatial_zero_padding(node: Node) -> bool:
     return (node.shape[0], node.shape[3]) == (node.source.shape[0], node.source.shape[3])
 
 
-@rule(Op.AvgPooling2d)
+@rule(Op.AvgPooling2d, rounds=True)
 def pool_before_linear(node: Node, readers: Readers) -> Node | None:
     """Averaging commutes with a 1x1 convolution, which then has fewer pixels to work on."""
     layer = node.source
@@ -91,7 +92,7 @@ def pool_before_linear(node: Node, readers: Readers) -> Node | None:
     return layer.reading(pooled, shape=node.shape)
 
 
-@rule(Op.FullyConnected)
+@rule(Op.FullyConnected, rounds=True)
 def narrow_channels_before_pooling(node: Node, readers: Readers) -> Node | None:
     """Where averaging keeps the image's size, it is cheaper after a 1x1 convolution that drops channels."""
     pooling = node.source

@@ -19,7 +19,7 @@ def _score_chain(weights: Node, readers: Readers) -> list[Node] | None:
     chain = [weights]
     while chain[-1].op is not Op.BatchMatrixMultiply:
         step = chain[-1]
-        if not (step.op is Op.Softmax or step.op in BINARY or step.op in UNARY) or step.source.shape != step.shape:
+        if step.op not in {Op.Softmax, Op.Convert, *BINARY, *UNARY} or step.source.shape != step.shape:
             return None
         chain.append(step.source)
     is_attention = any(step.op is Op.Softmax for step in chain)

@@ -17,7 +17,7 @@ from xnnlower.backend.ir.layers import (
     sum_of_parts,
     with_bias_of,
 )
-from xnnlower.backend.ir.sizes import Varying, count_varying, example
+from xnnlower.backend.ir.sizes import Varying, count_varying
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.passes.simplify.copies import unwound
 from xnnlower.serialization.graph import Op
@@ -43,8 +43,11 @@ def split_large_depthwise(node: Node, readers: Readers) -> Node | None:
         source, size = node.source, node.source.shape[axis]
         if after < 0 and isinstance(size, Varying):
             return None
-        if example(size) + min(before, 0) + min(after, 0) <= 0:
+        if isinstance(size, int) and size + min(before, 0) + min(after, 0) <= 0:
             continue  # These rows only ever meet padding.
+        if isinstance(size, Varying) and before < 0:
+            # A short input would not outlast the cut without its padding.
+            source, size, after = nodes.pad_axis(source, axis, 0, after), size + after, 0
         source = nodes.narrow(source, axis, max(-before, 0), size + min(before, 0) + min(after, 0))
         slides[axis - 1] = slide.but(kernel=count, before=max(before, 0), after=max(after, 0))
         rows = filter.moved(functools.partial(torch.narrow, dim=axis, start=first, length=count))

@@ -1,0 +1,105 @@
+"""Repairs the nodes that XNNPACK gets wrong for NaN, infinity or huge values, wherever such a value can reach them."""
+
+import math
+from collections.abc import Sequence
+
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import Node, in_order, substitute
+from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
+from xnnlower.backend.ir.ranges import FLOAT_MAX, Ranges
+from xnnlower.backend.passes.rewriter import Readers, rule
+from xnnlower.serialization.graph import POOLINGS, Bounds, Datatype, Op, PerTensor
+
+# x86 takes roots through a reciprocal, which is denormal beyond this.
+_LARGEST_ROOTED = 2.0**126
+# Beyond this, sin and cos leave [-1, 1] and then become NaN. Neighbouring floats are a radian apart by then.
+_LARGEST_ANGLE = 2.0**23
+_BYTE = Type(Datatype.QUINT8, PerTensor(1.0, 0))
+
+
+def guarded(outputs: Sequence[Node], suspect_inputs: Sequence[Node]) -> list[Node]:
+    ranges = Ranges(suspect_inputs)
+    seen: set[Node] = set()
+
+    def change(node: Node) -> Node:
+        result = _guarded(node, ranges)
+        fresh = in_order([result], seen)
+        seen.update(fresh)
+        for each in fresh:
+            each.origins = each.origins or node.origins
+        return result
+
+    return substitute(outputs, change)
+
+
+def _guarded(node: Node, ranges: Ranges) -> Node:
+    match node.op:
+        case Virtual.SETTLE if not ranges[node.source].may_be_nan:
+            return node.source
+        case Op.ReciprocalSquareRoot if ranges[node.source].low > 1 / _LARGEST_ROOTED:
+            # XNNPACK's own node gives NaN for zero and for infinity.
+            return node.but(op=Op.SquareRoot, inputs=(_reciprocal(node.source),))
+        case Op.ReciprocalSquareRoot:
+            return _reciprocal(_guarded(node.but(op=Op.SquareRoot), ranges))
+        case Op.SquareRoot if ranges[node.source].high >= _LARGEST_ROOTED:
+            root = _with(
+                Op.Multiply, node.reading(_clamp(_with(Op.Multiply, node.source, 0.25), high=FLOAT_MAX / 4)), 2
+            )
+            # The product is below the root of every finite value. x86 takes the second operand if one is NaN.
+            return nodes.binary(Op.Maximum, _with(Op.Multiply, node.source, 2.0**-65), root)
+        case Op.Log if ranges[node.source].may_be_nan or ranges[node.source].high >= FLOAT_MAX:
+            return nodes.binary(Op.Add, node, _clamp(_with(Op.Add, node.source, -FLOAT_MAX), low=0))
+        case Op.Sin | Op.Cos if ranges[node.source].peak > _LARGEST_ANGLE:
+            result = node.reading(_clamp(node.source, -_LARGEST_ANGLE, _LARGEST_ANGLE))
+            nan_for_infinity = nodes.binary(Op.Subtract, node.source, node.source)
+            return nodes.binary(Op.Add, result, nan_for_infinity) if ranges[node.source].may_be_infinite else result
+        case Op.Exp | Op.Minimum | Op.Maximum:
+            for source in [source for source in node.inputs if ranges[source].may_be_nan]:
+                node = nodes.binary(Op.Add, node, _only_nan(source))
+        case op if op in POOLINGS and ranges[node.source].may_be_nan:
+            return nodes.binary(Op.Add, node, _pooled_nan(node))
+    return node
+
+
+def _only_nan(x: Node) -> Node:
+    """Zero for every number."""
+    return _clamp(x, 0, 0)
+
+
+def _pooled_nan(pooling: Node) -> Node:
+    nan = _only_nan(pooling.source)
+    if pooling.params.dilation_height == pooling.params.dilation_width == 1:
+        # The average of a NaN is NaN on Arm and -inf on x86.
+        average = nodes.make(Op.AvgPooling2d, nan, params=pooling.params, flags=pooling.flags)
+        return nodes.binary(Op.Subtract, average, average)
+    found = pooling.reading(nodes.unary(Virtual.SETTLE, nan, 1))
+    return _with(Op.PReLU, nodes.binary(Op.Subtract, nodes.scalar(0), found), math.nan)
+
+
+@rule(Virtual.SETTLE)
+def settle_through_bytes(node: Node, readers: Readers) -> Node:
+    """Only a conversion to integers ends a NaN on every CPU. What it becomes varies, but is the same for `1 - NaN`.
+
+    It comes after the precision stage, which would take the conversions for quantization.
+    """
+    truth, opposite = node.source, _from_one(node.source)
+    first, second = (nodes.convert(nodes.convert(x, _BYTE), FLOAT) for x in (truth, opposite))
+    if node.params:
+        return _from_one(_clamp(nodes.binary(Op.Subtract, second, first), low=0))
+    return _clamp(nodes.binary(Op.Subtract, first, second), low=0)
+
+
+def _with(op: Op, x: Node, scalar: float) -> Node:
+    return nodes.binary(op, x, nodes.scalar(scalar))
+
+
+def _reciprocal(x: Node) -> Node:
+    return nodes.binary(Op.Div, nodes.scalar(1, x.rank), x)
+
+
+def _from_one(x: Node) -> Node:
+    return nodes.binary(Op.Subtract, nodes.scalar(1), x)
+
+
+def _clamp(x: Node, low: float = -math.inf, high: float = math.inf) -> Node:
+    return nodes.unary(Op.Clamp, x, bounds=Bounds(low, high))
