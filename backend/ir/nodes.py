@@ -16,7 +16,6 @@ from xnnlower.backend.ir.sizes import (
     always,
     count_varying,
     largest,
-    product,
     squeezed,
 )
 from xnnlower.backend.ir.weights import Weights
@@ -44,7 +43,8 @@ def _shape(node: Any, operands: Sequence[Any]) -> Shape:
 def has_true_shape(node: Node) -> bool:
     """Whether XNNPACK gives the node the shape that it claims, at every size."""
     if node.op is Op.StaticReshape:
-        return product(node.shape) == product(node.source.shape)
+        # Its sizes are the model's own, which may rest on a guard such as height * width == 12.
+        return node.count == node.source.count
     return isinstance(node.op, Virtual) or _shape(node, [source.shape for source in node.inputs]) == node.shape
 
 

@@ -17,6 +17,10 @@ def graph(inputs, *steps, outputs=(), quantized=False):
 
 # Graphs that once failed.
 FOUND = {
+    "a reshape that a guard makes static": graph(
+        [((2, 4, 4, 8), "float32", False, ()), ((3, 4), "float32", False, (0, 1))],
+        *(("reshape", 0, 4, 5), ("permute", 0, 0, 3)),
+    ),
     "a constant along two dynamic axes": graph(
         [((4, 6, 6, 3), "float32", False, (2, 3)), ((2, 2, 1, 1, 2, 1, 3), "int64", False, ())],
         *(("reshape", 3, 2, 32518), ("linear", 0, 1, 186758), ("convolution", 1, 2, 229)),
