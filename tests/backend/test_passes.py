@@ -167,6 +167,20 @@ def test_equal_nodes_merge_and_unread_ones_go():
     assert check(lambda x: (x.tanh() + x.tanh(), x.exp() + x)[0], torch.randn(3)).ops == {"Tanh": 1, "Add": 1}
 
 
+def test_a_norms_weight_and_a_gain_are_one_product():
+    assert check(lambda x: x.tanh() * VECTOR * VECTOR.exp(), torch.randn(4, 8)).ops["Multiply"] == 1
+
+
+def test_projections_that_quantize_their_input_stay_one_linear():
+    integers = (MATRIX * 30).to(torch.int8)
+
+    def model(x):
+        y = F.linear(dynamic(x), decomposed.dequantize_per_tensor(integers, 0.01, 0, -127, 127, torch.int8))
+        return y[..., :32] + y[..., 32:64] + y[..., 64:]
+
+    assert check(model, torch.randn(1, 4, 8), tolerance=3e-2).ops["FullyConnected"] == 1
+
+
 def test_a_shift_that_cancels_a_large_mean_is_not_folded():
     check(lambda x: F.linear(x - 10_000, MATRIX), torch.randn(4, 8) + 10_000)
 

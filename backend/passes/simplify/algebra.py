@@ -82,7 +82,9 @@ def merge_factors(node: Node, readers: Readers) -> Node | None:
     if inner.op is not Op.Multiply or not readers.single(inner) or node.type != FLOAT:
         return None
     first, second = constant_of(inner.inputs[1]), constant_of(node.inputs[1])
-    if first is None or second is None or min(first.numel(), second.numel()) > 1:
+    if first is None or second is None:
+        return None
+    if math.prod(torch.broadcast_shapes(first.shape, second.shape)) > max(first.numel(), second.numel()):
         return None
     both = first * second
     return node.but(inputs=(inner.source, nodes.constant(both))) if is_moderate(both) else None
