@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
@@ -20,6 +21,7 @@ class Options:
     enable_bf16: bool = False
     optimize: bool = True
     source_map: bool = True
+    precision: str = "fp32"
     tuned_threads: int | None = None  # None: no tuning.
 
 
@@ -39,6 +41,18 @@ class Context:
         return Context(Target(**fields["target"]), Options(**fields["options"]))
 
 
+@runtime_checkable
+class Stopwatch(Protocol):
+    """Times delegates somewhere other than on this CPU."""
+
+    @property
+    def machine(self) -> str:
+        """Names a section of the tuning cache."""
+
+    def times(self, delegates: Mapping[str, Any], inputs: list[Any], threads: int) -> dict[str, float]:
+        """The milliseconds of each `Encoded` delegate. All take these arrays and give one result."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """What the backend needs to know, and the file should not hold."""
@@ -46,6 +60,7 @@ class Placement:
     position: int  # In the partitioner's trial. ExecuTorch reorders nodes as it cuts partitions out.
     tuning_cache: Path
     progress: Callable[[str], None]
+    stopwatch: Stopwatch | None
 
     def __deepcopy__(self, memo: object) -> Placement:
         return self  # ExecuTorch copies graphs, and the caller's function may not bear that.

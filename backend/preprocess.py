@@ -18,7 +18,7 @@ from xnnlower.backend.ir.weights import SMALL
 from xnnlower.backend.output.encoding import Encoded, encode
 from xnnlower.backend.passes.stages import Job, lowered
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.backend.tuning.measuring import measurer
+from xnnlower.backend.tuning.measuring import Tuner
 from xnnlower.serialization.blob import write_blob
 from xnnlower.serialization.graph import Inline
 from xnnlower.serialization.requirements import oldest_runtime
@@ -92,7 +92,7 @@ def compile_program(program: ExportedProgram, context: Context, shared: Collecti
     for node in sorted(calls, key=lambda node: node.meta[PLACEMENT].position):
         emitter.emit(node)
     outputs = [emitter.output(node) for node in graph.output_node().args[0]]
-    tuner = measurer(context, calls[0].meta[PLACEMENT]) if context.options.tuned_threads else None
+    tuner = Tuner(context, calls[0].meta[PLACEMENT]) if context.options.tuned_threads else None
 
     def write(outputs: Sequence[Node]) -> Encoded:
         encoded = encode(outputs, len(inputs), context.options.source_map, may_inline=not shared)

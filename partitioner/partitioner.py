@@ -13,13 +13,14 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
-from xnnlower.backend.context import PLACEMENT, Context, Options, Placement
+from xnnlower.backend.context import PLACEMENT, Context, Options, Placement, Stopwatch
 from xnnlower.backend.preprocess import BACKEND_ID
 from xnnlower.backend.target import Target
 from xnnlower.partitioner.planning import Policy, plan
 from xnnlower.partitioner.preserving import operators_to_preserve, with_stand_ins
 from xnnlower.partitioner.report import Refusal
 from xnnlower.partitioner.selection import ConfigPrecisionType, Selection
+from xnnlower.runtime.library import xnnpack
 
 _TAG = "delegation_tag"
 
@@ -39,9 +40,11 @@ class XnnpackPartitioner(Partitioner):
         *,
         target: str = "any",
         runtime: str | None = None,
+        precision: str = "fp32",
+        keep_float32: Iterable[str] = (),
         force_non_static_weights_for_f32_linear: bool = False,
         enable_bf16: bool = False,
-        tune: bool = False,
+        tune: bool | Stopwatch = False,
         threads: int = 1,
         tuning_cache: str | Path | None = None,
         optimize: bool = True,
@@ -54,12 +57,18 @@ class XnnpackPartitioner(Partitioner):
             warnings.warn(f"XnnpackPartitioner has no option {', '.join(sorted(unknown))}", stacklevel=2)
         if not isinstance(threads, int) or threads < 1:
             raise ValueError(f"threads must be a positive integer, not {threads!r}")
+        if precision not in ("fp32", "fp16"):
+            raise ValueError(f"precision must be fp32 or fp16, not {precision!r}")
+        kept = (keep_float32,) if isinstance(keep_float32, str) else tuple(keep_float32)
+        if tune:
+            xnnpack()  # Where the library cannot be loaded, say so before the work starts.
         self._cache = Path(tuning_cache or platformdirs.user_cache_path("xnnlower") / "tuning.json").expanduser()
-        options = Options(bool(enable_bf16), bool(optimize), bool(source_map), threads if tune else None)
+        options = Options(bool(enable_bf16), bool(optimize), bool(source_map), precision, threads if tune else None)
         selection = Selection.of(configs, config_precisions)
         context = Context(Target.of(target, runtime), options)
-        self._policy = Policy(context, selection, per_op_mode, force_non_static_weights_for_f32_linear)
+        self._policy = Policy(context, selection, per_op_mode, force_non_static_weights_for_f32_linear, kept)
         self._verbose, self._progress = verbose, progress or _silently
+        self._stopwatch = tune if isinstance(tune, Stopwatch) else None
         self._previous: weakref.ref[fx.GraphModule] | None = None
         self.report: list[Refusal] = []
 
@@ -76,7 +85,10 @@ class XnnpackPartitioner(Partitioner):
             tag = f"xnnlower{number}"
             tags[tag] = DelegationSpec(BACKEND_ID, self._policy.context.compile_specs())
             for position, node in enumerate(delegate):
-                node.meta[_TAG], node.meta[PLACEMENT] = tag, Placement(position, self._cache, self._progress)
+                node.meta[_TAG], node.meta[PLACEMENT] = (
+                    tag,
+                    Placement(position, self._cache, self._progress, self._stopwatch),
+                )
         refusals = [Refusal.of(node, error) for node, error in decided.refusals.items()]
         self._record(exported_program.graph_module, refusals)
         if not tags:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from executorch.exir.delegate import executorch_call_delegate
 from torch import fx
@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 from xnnlower.backend.context import Context
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.frontend.checks import check
-from xnnlower.backend.reading.calls import is_item, item_of, tensors_of
+from xnnlower.backend.reading.calls import is_item, item_of, module_of, tensors_of
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.backend.reading.facts import FACTS, Facts
-from xnnlower.partitioner import grouping
+from xnnlower.partitioner import cutting, grouping
 from xnnlower.partitioner.exactness import exactness
 from xnnlower.partitioner.selection import Selection, float_linear_weights
 from xnnlower.partitioner.state import shared_state
@@ -32,6 +32,7 @@ class Policy:
     selection: Selection
     per_op_mode: bool
     run_time_linear_weights: bool
+    float32_modules: tuple[str, ...]
 
     def constants(self, program: ExportedProgram) -> Constants:
         weights = float_linear_weights(program.graph.nodes) if self.run_time_linear_weights else set()
@@ -56,7 +57,7 @@ def plan(program: ExportedProgram, policy: Policy) -> Plan:
     operators = [node for node in nodes if _computes_tensors(node)]
     (exact, declined), suspect = exactness(program, constants), suspects(program, constants)
     for node in nodes:
-        node.meta[FACTS] = Facts(node in exact, node in suspect)
+        node.meta[FACTS] = Facts(node in exact, node in suspect, _is_in(node, policy.float32_modules))
     refusals = declined | {
         node: error for node in operators if node not in constants and (error := policy.objection(node, constants))
     }
@@ -65,22 +66,41 @@ def plan(program: ExportedProgram, policy: Policy) -> Plan:
     while True:
         accepted = {node for node in operators if node not in constants and node not in refusals}
         claimed = accepted | {node for node in nodes if is_item(node) and item_of(node)[0] in accepted}
-        assignment = group(nodes, claimed)
-        failures = {node: _IDLE for node in grouping.idle_nodes(assignment) if not is_item(node)}
-        assignment = grouping.with_constants(nodes, assignment, constants, refusals)
-        members = collections.defaultdict(list)
-        for node in nodes:
-            if node in assignment:
-                members[assignment[node]].append(node)
-        for delegate in members.values() if not failures else ():
-            failures |= _failures(delegate, assignment, constants, policy)
-        if not failures:
+        calls = group(nodes, claimed)
+        assignment = grouping.with_constants(nodes, calls, constants, refusals)
+        failures = {node: _IDLE for node in grouping.idle_nodes(calls) if not is_item(node)}
+        if not (failures := failures or _all_failures(nodes, assignment, constants, policy)):
             break
         refusals |= failures
+    if (parts := cutting.cut(nodes, calls, constants)) is not calls:
+        parts = grouping.with_constants(nodes, parts, constants, refusals)
+        # No cut is worth an operator outside.
+        loses_operator = any(node in assignment and node not in parts for node in operators)
+        if not (loses_operator or _all_failures(nodes, parts, constants, policy)):
+            assignment = parts
     outside = {node: refusals.get(node, _CONSTANT_OUTSIDE) for node in operators if node not in assignment}
     for body in control_flow_bodies(program.graph_module):
         outside |= dict.fromkeys(filter(_computes_tensors, body.graph.nodes), _IN_CONTROL_FLOW)
-    return Plan([members[number] for number in sorted(members)], outside)
+    return Plan(_delegates(nodes, assignment), outside)
+
+
+def _delegates(nodes: list[fx.Node], assignment: grouping.Assignment) -> list[list[fx.Node]]:
+    members = collections.defaultdict(list)
+    for node in nodes:
+        if node in assignment:
+            members[assignment[node]].append(node)
+    return [members[number] for number in sorted(members)]
+
+
+def _all_failures(
+    nodes: list[fx.Node], assignment: grouping.Assignment, constants: Constants, policy: Policy
+) -> dict[fx.Node, Unsupported]:
+    each = (_failures(delegate, assignment, constants, policy) for delegate in _delegates(nodes, assignment))
+    return {node: error for failures in each for node, error in failures.items()}
+
+
+def _is_in(node: fx.Node, modules: Sequence[str]) -> bool:
+    return any(f"{module_of(node)}.".startswith(f"{module}.") for module in modules)
 
 
 def _failures(

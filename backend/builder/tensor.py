@@ -113,7 +113,10 @@ class Tensor:
             return Tensor(self.node, axes)
         nodes.check_reshape(self.shape, shape)
         node = self.stored([[axis] for axis in range(self.rank) if self.axes[axis]] if has_rigid_pieces else [])
-        return Tensor.of(nodes.reshape(node, [product(shape)])).reshape(shape)
+        flat = Tensor.of(nodes.reshape(node, [product(shape)]))
+        # A size that is zero somewhere in its range divides nothing, so then the node takes the shape itself.
+        axes = _regroup(flat.pieces, shape)
+        return Tensor(flat.node, axes) if axes else Tensor.of(nodes.reshape(node, nodes.within_rank(shape)))
 
     def _rows_regrouped(self, shape: Shape) -> tuple[Axis, ...] | None:
         """Several dynamic axes flattened into rows, or restored, with the node left as it is.

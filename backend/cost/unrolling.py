@@ -1,5 +1,6 @@
 """A convolution as matrix products over copies of its windows."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -77,7 +78,9 @@ def _whole_product(windows: Node, layer: Node, filter: torch.Tensor) -> Node:
 
 
 def _product(source: Node, layer: Node, filter: torch.Tensor) -> Node:
-    weights = filter_of(layer).moved(lambda _: filter.reshape(len(filter), -1))
+    scales = filter_of(layer).scales
+    scales = None if scales is None else scales.reshape(-1, 1)
+    weights = dataclasses.replace(filter_of(layer), values=filter.reshape(len(filter), -1), scales=scales)
     return nodes.fully_connected(source, nodes.constant(weights))
 
 

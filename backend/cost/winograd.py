@@ -15,7 +15,7 @@ from xnnlower.backend.cost.unrolling import window
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.layers import bias_of, depthwise, filter_of, with_bias_of
-from xnnlower.backend.ir.sizes import example, replaced
+from xnnlower.backend.ir.sizes import example, example_shape, replaced
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.serialization.graph import Op
 
@@ -108,15 +108,35 @@ class _Tiling:
         return torch.einsum("iy,jx,oyxc->ijoc", *matrices, filter_of(self.layer).values.double()).float()
 
     def constant(self, values: torch.Tensor) -> Node:
-        return nodes.constant(Weights(values.contiguous(), None, filter_of(self.layer).external_tag))
+        filter = filter_of(self.layer)
+        return nodes.constant(Weights(values.to(filter.values.dtype).contiguous(), None, filter.external_tag))
 
     def strips(self) -> list[Node]:
         padding = self.layer.params.padding_top
-        return [_transformed(self.layer.source, 1, row, self.down.tile, padding, self.rows) for row in self.down.inputs]
+        return [
+            self._transformed(self.layer.source, 1, row, self.down.tile, padding, self.rows) for row in self.down.inputs
+        ]
 
     def tiles(self, strip: Node) -> list[Node]:
         padding = self.layer.params.padding_left
-        return [_transformed(strip, 2, row, self.across.tile, padding, self.columns) for row in self.across.inputs]
+        return [self._transformed(strip, 2, row, self.across.tile, padding, self.columns) for row in self.across.inputs]
+
+    def _transformed(self, source: Node, axis: int, row: list[float], tile: int, padding: int, count: int) -> Node:
+        """One row of the input transform, applied to each of `count` tiles along the axis."""
+        if tile == 1:
+            return window(source, axis, -padding, count)
+        used = [i for i, factor in enumerate(row) if factor]
+        # Leading zeros are skipped only as far as the padding goes: any further would take a copy.
+        first = min(used[0], padding)
+        dilation = math.gcd(*(i - first for i in used))
+        taps = row[first : used[-1] + 1 : dilation]
+        slide = Slide(len(taps), tile, dilation, padding - first)
+        slide = slide.but(after=max(0, (count - 1) * tile + slide.span - slide.before - example(source.shape[axis])))
+        filter = torch.tensor(taps, dtype=filter_of(self.layer).values.dtype)
+        filter = filter.reshape(example_shape(replaced((1, 1, 1, 1), axis, len(taps))))
+        filter = filter.expand(-1, -1, -1, example(source.shape[3]))
+        fields = window_fields(slide, Slide()) if axis == 1 else window_fields(Slide(), slide)
+        return nodes.narrow(depthwise(source, Weights(filter), **fields), axis, 0, count)
 
     def image(self, tile_rows: Sequence[Node]) -> Node:
         batch, height, width, outputs = self.layer.shape
@@ -174,20 +194,3 @@ def batched_winograd(transform: Transform, layer: Node) -> Node | None:
         center = tiling.center[0]
         tile_rows[center] = _add(tile_rows[center], tiling.constant(bias.repeat(tiling.across.tile)))
     return tiling.image(tile_rows)
-
-
-def _transformed(source: Node, axis: int, row: list[float], tile: int, padding: int, count: int) -> Node:
-    """One row of the input transform, applied to each of `count` tiles along the axis."""
-    if tile == 1:
-        return window(source, axis, -padding, count)
-    used = [i for i, factor in enumerate(row) if factor]
-    # Leading zeros are skipped only as far as the padding goes: any further would take a copy.
-    first = min(used[0], padding)
-    dilation = math.gcd(*(i - first for i in used))
-    taps = row[first : used[-1] + 1 : dilation]
-    slide = Slide(len(taps), tile, dilation, padding - first)
-    slide = slide.but(after=max(0, (count - 1) * tile + slide.span - slide.before - example(source.shape[axis])))
-    filter = torch.tensor(taps, dtype=torch.float32).reshape(replaced((1, 1, 1, 1), axis, len(taps)))  # type: ignore[arg-type]
-    filter = filter.expand(-1, -1, -1, example(source.shape[3]))
-    fields = window_fields(slide, Slide()) if axis == 1 else window_fields(Slide(), slide)
-    return nodes.narrow(depthwise(source, Weights(filter), **fields), axis, 0, count)

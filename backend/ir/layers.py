@@ -15,7 +15,8 @@ from xnnlower.backend.ir.weights import Weights, all_finite
 from xnnlower.serialization.graph import Convolution, Op
 
 # XNNPACK's depthwise kernels end here, on Arm too. Larger filters run as one tiny convolution for each channel.
-MOST_DEPTHWISE_TAPS = 25
+DEPTHWISE_TAPS = (3, 4, 9, 25)
+MOST_DEPTHWISE_TAPS = DEPTHWISE_TAPS[-1]
 OUTPUT_TILE = 16
 
 
@@ -49,6 +50,15 @@ def bias_of(node: Node) -> torch.Tensor | None:
 def output_axis(node: Node) -> int:
     """The filter's axis of output channels."""
     return 3 if node.op is Op.DepthwiseConv2d else 0
+
+
+def channel_scales(layer: Node) -> torch.Tensor | None:
+    """One scale for each output channel, if the filter is quantized that way or per tensor."""
+    filter, axis = filter_of(layer), output_axis(layer)
+    channels = filter.values.shape[axis]
+    if filter.scales is None or filter.scales.numel() != filter.scales.shape[axis]:
+        return None
+    return filter.scales.flatten().repeat_interleave(channels // filter.scales.numel())
 
 
 def is_widening(node: Node) -> bool:

@@ -45,7 +45,13 @@ def has_true_shape(node: Node) -> bool:
     if node.op is Op.StaticReshape:
         # Its sizes are the model's own, which may rest on a guard such as height * width == 12.
         return node.count == node.source.count
-    return isinstance(node.op, Virtual) or _shape(node, [source.shape for source in node.inputs]) == node.shape
+    operands = [source.shape for source in node.inputs]
+    if isinstance(node.op, Virtual) or (shape := _shape(node, operands)) == node.shape:
+        return True
+    # A symbol's bounds may be wider than the model allows, so that an operand is empty there.
+    others = [size for operand in operands for size in operand if isinstance(size, Varying)]
+    differences = (abs(size - claimed) for size, claimed in zip(shape, node.shape, strict=True))
+    return all(always(_is_at_least, 0, 0 - difference, *others) for difference in differences)
 
 
 def shrinks_to_nothing(fresh: Iterable[Node], whole: Iterable[Shape]) -> bool:

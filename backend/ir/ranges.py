@@ -14,6 +14,7 @@ import torch
 
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import MOVEMENT, Virtual
+from xnnlower.backend.reading.facts import facts_of
 from xnnlower.serialization.graph import WEIGHTED, Op, PerTensor
 
 FLOAT_MAX = torch.finfo(torch.float32).max
@@ -34,6 +35,10 @@ class Range(NamedTuple):
         return self.peak == math.inf
 
     @property
+    def is_finite(self) -> bool:
+        return not (self.may_be_nan or self.may_be_infinite)
+
+    @property
     def may_be_zero(self) -> bool:
         return self.low <= 0 <= self.high
 
@@ -42,10 +47,10 @@ ANYTHING = Range(-math.inf, math.inf, True)
 
 
 class Ranges:
-    """Works out a node's range when it is first asked for. Inputs are finite unless they are `suspect`."""
+    """Works out a node's range when it is first asked for. Inputs are finite unless they are suspect."""
 
-    def __init__(self, suspect: Sequence[Node] = ()) -> None:
-        self._suspect = {node.params for node in suspect}
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        self._suspect = {node.params for node in inputs if any(facts_of(origin).suspect for origin in node.origins)}
         self._known: dict[Node, Range | None] = {}
 
     def __getitem__(self, node: Node) -> Range:

@@ -23,10 +23,12 @@ class Weights:
     scales: torch.Tensor | None = None
     external_tag: str | None = None
     shared: bool = False  # Several nodes use these values as their filter, so changing them would store them twice.
+    stays_wide: bool = False  # Stored in 8 bits, even if the values fit in 4.
 
     @functools.cached_property
     def identity(self) -> Hashable:
-        return _identity(self.values), None if self.scales is None else _identity(self.scales), self.external_tag
+        scales = None if self.scales is None else _identity(self.scales)
+        return _identity(self.values), scales, self.external_tag, self.stays_wide
 
     def real(self) -> torch.Tensor:
         values = self.values.float()

@@ -9,10 +9,10 @@ import torch
 
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT
-from xnnlower.backend.ir.layers import bias_of, filter_of, output_axis
+from xnnlower.backend.ir.layers import bias_of, channel_scales, filter_of, output_axis
 from xnnlower.backend.ir.sizes import example
 from xnnlower.backend.ir.weights import Weights, raw_bytes, spread
-from xnnlower.backend.passes.precision.int8 import channel_scales, fits_int4
+from xnnlower.backend.passes.precision.int8 import fits_int4
 from xnnlower.serialization import graph as wire
 from xnnlower.serialization.graph import Datatype, Inline, Named, Op, Value
 
@@ -86,7 +86,7 @@ class Packer:
             return results
 
         scales, values = channel_scales(layer), filter.values
-        is_int4 = layer.op is Op.FullyConnected and fits_int4(filter)
+        is_int4 = layer.op is Op.FullyConnected and not filter.stays_wide and fits_int4(filter)
         quantization: wire.Quantization
         if scales is None:
             blocks = spread(filter.scales, (values.shape[0], filter.scales.shape[1]))

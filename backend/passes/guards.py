@@ -3,10 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import torch
+
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order, substitute
 from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
+from xnnlower.backend.ir.layers import DEPTHWISE_TAPS
 from xnnlower.backend.ir.ranges import FLOAT_MAX, Ranges
+from xnnlower.backend.ir.sizes import example_shape
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import POOLINGS, Bounds, Datatype, Op, PerTensor
 
@@ -17,8 +21,7 @@ _LARGEST_ANGLE = 2.0**23
 _BYTE = Type(Datatype.QUINT8, PerTensor(1.0, 0))
 
 
-def guarded(outputs: Sequence[Node], suspect_inputs: Sequence[Node]) -> list[Node]:
-    ranges = Ranges(suspect_inputs)
+def guarded(outputs: Sequence[Node], ranges: Ranges) -> list[Node]:
     seen: set[Node] = set()
 
     def change(node: Node) -> Node:
@@ -57,7 +60,10 @@ def _guarded(node: Node, ranges: Ranges) -> Node:
             for source in [source for source in node.inputs if ranges[source].may_be_nan]:
                 node = nodes.binary(Op.Add, node, _only_nan(source))
         case op if op in POOLINGS and ranges[node.source].may_be_nan:
-            return nodes.binary(Op.Add, node, _pooled_nan(node))
+            # As exact, it will not become a convolution.
+            return nodes.binary(Op.Add, node.but(exact=True), _pooled_nan(node))
+        case Op.DepthwiseConv2d if node.params.taps not in DEPTHWISE_TAPS and ranges[node.source].may_be_nan:
+            return _without_spreading_nan(node)
     return node
 
 
@@ -72,8 +78,20 @@ def _pooled_nan(pooling: Node) -> Node:
         # The average of a NaN is NaN on Arm and -inf on x86.
         average = nodes.make(Op.AvgPooling2d, nan, params=pooling.params, flags=pooling.flags)
         return nodes.binary(Op.Subtract, average, average)
-    found = pooling.reading(nodes.unary(Virtual.SETTLE, nan, 1))
-    return _with(Op.PReLU, nodes.binary(Op.Subtract, nodes.scalar(0), found), math.nan)
+    return _nan_where(pooling.reading(nodes.unary(Virtual.SETTLE, nan, 1)))
+
+
+def _without_spreading_nan(layer: Node) -> Node:
+    """The kernel fills up its taps with neighbouring pixels times zero."""
+    is_nan = nodes.unary(Virtual.SETTLE, _only_nan(layer.source), 1)
+    numbers = nodes.unary(Op.Negate, nodes.binary(Op.PReLU, _with(Op.Add, is_nan, -1), layer.source))
+    ones = nodes.constant(torch.ones(example_shape(layer.inputs[1].shape)))
+    counts = nodes.make(Op.DepthwiseConv2d, is_nan, ones, params=layer.params)
+    return nodes.binary(Op.Add, layer.reading(numbers), _nan_where(counts))
+
+
+def _nan_where(positive: Node) -> Node:
+    return _with(Op.PReLU, nodes.binary(Op.Subtract, nodes.scalar(0), positive), math.nan)
 
 
 @rule(Virtual.SETTLE)

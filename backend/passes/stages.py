@@ -5,20 +5,22 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 from xnnlower.backend.context import Context
-from xnnlower.backend.cost.choosing import Measurer, with_fastest_layers
+from xnnlower.backend.cost.choosing import Measurer, with_cheapest_layers
+from xnnlower.backend.cost.model import CostModel
 from xnnlower.backend.errors import warn_of_fault
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.nodes import has_true_shape
+from xnnlower.backend.ir.ranges import Ranges
 from xnnlower.backend.passes import guards
-from xnnlower.backend.passes.kernels import short_copies, special_shapes
+from xnnlower.backend.passes.kernels import i8mm, interleaving, short_copies, special_shapes
 from xnnlower.backend.passes.legalize import lifetimes
 from xnnlower.backend.passes.legalize.steps import legalized
-from xnnlower.backend.passes.precision import half, int8, narrowing
+from xnnlower.backend.passes.precision import half, int8, mixed, narrowing
 from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, sweep_once
 from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, weight_folding
-from xnnlower.backend.passes.split import attention, convolutions
-from xnnlower.backend.reading.facts import facts_of
+from xnnlower.backend.passes.split import activations, attention, convolutions
+from xnnlower.backend.target import Feature
 from xnnlower.serialization.graph import Op
 
 Result = TypeVar("Result")
@@ -86,20 +88,38 @@ def read(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(lambda node: node.op is Op.ReciprocalSquareRoot, is_optional=False)
 def guard(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No node can meet a NaN, an infinity or a huge value that XNNPACK would get wrong."""
-    suspects = [node for node in job.inputs if any(facts_of(origin).suspect for origin in node.origins)]
-    return guards.guarded(outputs, suspects)
+    return guards.guarded(outputs, Ranges(job.inputs))
 
 
 @_stage(_left_for(constant_folding.fold_constant, algebra.drop_neutral_operand, copies.merge_reshapes))
 def simplify(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No arithmetic on constants, no neutral operand, and no reshape of a reshape."""
-    return rewrite(outputs, _SIMPLIFY)
+    outputs = rewrite(outputs, _SIMPLIFY)
+    if job.context.options.precision == "fp16":
+        target = job.context.target
+        return mixed.in_mixed_precision(
+            outputs, target.computes_in_half and (target.cpu == "any" or target.has(Feature.FLOAT16))
+        )
+    return outputs
 
 
 @_stage(_left_for(*rules_of(convolutions)))
 def split(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No depthwise filter or patch convolution is left that smaller or plainer layers can replace."""
-    return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions, attention)])
+    for_neon = rules_of(activations) * job.context.target.has(Feature.NEON)
+    return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions, attention), *for_neon])
+
+
+@_stage(lambda node: False)
+def choose(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """Every heavy layer has the cheapest of its lowerings that the file has room for."""
+
+    def finish(result: Node) -> Node:
+        return kernels(precision(_tidied([result]), job), job)[0]
+
+    return _tidied(
+        with_cheapest_layers(outputs, Ranges(job.inputs), job.measurer or CostModel(job.context.target), finish)
+    )
 
 
 @_stage(_left_for(half.run_in_half, narrowing.cancel_round_trip))
@@ -112,8 +132,9 @@ def precision(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(_left_for(special_shapes.average_last_axis_by_linear, special_shapes.softmax_of_two_by_sigmoid))
 def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No mean or softmax has a shape for which XNNPACK is slow."""
-    outputs = rewrite(outputs, [*_SIMPLIFY, *rules_of(special_shapes, short_copies)])
-    return tidied(with_fastest_layers(outputs, job.measurer)) if job.measurer else outputs
+    for_i8mm = rules_of(i8mm) * job.context.target.has(Feature.I8MM)
+    outputs = rewrite(outputs, [*_SIMPLIFY, *rules_of(special_shapes, short_copies), *for_i8mm])
+    return rewrite(outputs, rules_of(interleaving)) if job.context.target.has(Feature.NEON) else outputs
 
 
 @_stage(lifetimes.is_illegal, is_optional=False)
@@ -122,7 +143,7 @@ def legalize(outputs: Sequence[Node], job: Job) -> list[Node]:
     return legalized(sweep_once(outputs, [guards.settle_through_bytes]), job.inputs, job.context)
 
 
-def tidied(outputs: Sequence[Node]) -> list[Node]:
+def _tidied(outputs: Sequence[Node]) -> list[Node]:
     """Merges the slices and pads that a layer's alternatives make one axis at a time."""
     return rewrite(outputs, [copies.merge_reshapes, copies.merge_slices, copies.merge_pads])
 

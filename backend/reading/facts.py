@@ -10,6 +10,7 @@ FACTS = "xnnlower_facts"  # The key in a node's meta.
 class Facts(NamedTuple):
     exact: bool = False  # A step function reads the result, so it must be rounded no more than eager rounds it.
     suspect: bool = False  # It may hold NaN or infinity.
+    keeps_float32: bool = False  # The user spared its module from `precision="fp16"`.
 
 
 def facts_of(node: fx.Node) -> Facts:

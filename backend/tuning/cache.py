@@ -23,9 +23,9 @@ def machine() -> str:
 
 
 class Cache:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, machine_name: str | None = None) -> None:
         self._path = path
-        self._section = f"{machine()}, {threads} threads"
+        self._section = f"{machine_name or machine()}, {threads} threads"
         self._writable = True
         self._known = self._read(report=True).get(self._section, {})
 

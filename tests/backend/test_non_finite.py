@@ -52,6 +52,8 @@ def test_nan_passes_through_pooling():
         lambda y: F.max_pool2d(y, 3, 2, 1),
         lambda y: F.max_pool2d(y, 2, 1, 0, 2),
         lambda y: F.avg_pool2d(y.clamp(-9, 9), 2),
+        lambda y: F.avg_pool2d(y.clamp(-9, 9), (1, 2), 1, (0, 1)),
+        lambda y: F.conv2d(y.clamp(-9, 9), torch.ones(3, 1, 1, 5), groups=3),
         lambda y: y.amax(3),
         lambda y: y.amin(1),
         lambda y: y[..., ::2],

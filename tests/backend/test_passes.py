@@ -26,6 +26,8 @@ FILTER, POINTWISE, MATRIX, VECTOR = constant(8, 8, 3, 3), constant(2, 8, 1, 1), 
 DEPTHWISE, PATCHES, RAGGED = constant(8, 1, 7, 7), constant(4, 8, 4, 4), constant(58, 64)
 CHANNELS, REPEATED = VECTOR[:, None, None], VECTOR.repeat(8, 1)
 WIDE = constant(4, 2100).half()
+WIDENING = constant(32, 8, 3, 3)
+HALF_FILTER = FILTER.half()
 VALUES = constant(1, 2, 900, 2)
 INTEGERS = (FILTER * 30).to(torch.int8)
 
@@ -34,8 +36,8 @@ def convolved(x):
     return F.conv2d(x, FILTER)
 
 
-def quantized_filter():
-    return decomposed.dequantize_per_tensor(INTEGERS, 0.01, 0, -127, 127, torch.int8)
+def quantized_filter(coarseness=1):
+    return decomposed.dequantize_per_tensor(INTEGERS // coarseness, 0.01, 0, -127, 127, torch.int8)
 
 
 def dynamic(x):
@@ -56,6 +58,8 @@ class Case:
     tolerance: float = 1e-5
     dtype: torch.dtype = torch.float32
     dynamic: tuple = ()
+    target: str = "any"
+    runtime: str | None = None
 
 
 CASES = {
@@ -117,6 +121,28 @@ CASES = {
     "quantize_dynamically_later": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
     "quantize_layer_dynamically": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),
     "settle_through_bytes": Case(torch.sqrt, lambda y: y.abs().isnan(), True),
+    "silu_by_tanh": Case(convolved, F.silu, True, target="armv8"),
+    "interleave_through_rows": Case(
+        lambda x: F.conv2d(x, WIDENING),
+        lambda y: F.conv2d(F.channel_shuffle(y, 2), WIDENING.transpose(0, 1)),
+        True,
+        target="armv8",
+    ),
+    "keep_static_filter_in_8_bits": Case(
+        lambda x: F.linear(q(x), quantized_filter(16)[..., 0, 0]),
+        lambda y: q(y, 0.01),
+        True,
+        tolerance=3e-2,
+        target="armv8.6",
+    ),
+    "compose_wave": Case(torch.tanh, torch.sin, True, runtime="1.0"),
+    "compute_in_float": Case(torch.tanh, torch.sigmoid, True, tolerance=1e-2, dtype=torch.half, runtime="1.1"),
+    "widen_half_filter_of_convolution": Case(
+        torch.tanh, lambda y: F.conv2d(y, HALF_FILTER), True, tolerance=1e-2, dtype=torch.half
+    ),
+    "lengthen_narrow_deconvolution": Case(
+        lambda x: x[..., :1, :1], lambda y: F.conv_transpose2d(y, FILTER, None, 4, 1), True
+    ),
     "read_constant": Case(torch.tanh, lambda y: y * VECTOR, True),
     "fold_constant": Case(torch.tanh, lambda y: F.batch_norm(y, VECTOR, VECTOR.abs()), True),
     "fold_filter": Case(torch.tanh, lambda y: F.linear(y, VECTOR.expand(9000, 8)), True, (2, 8)),
@@ -150,7 +176,12 @@ def fired(monkeypatch):
 def test_rule(name, fired):
     case = CASES[name]
     x = torch.randn(case.shape, dtype=case.dtype)
-    options = {"tolerance": case.tolerance, "dynamic": [dict.fromkeys(case.dynamic, torch.export.Dim.AUTO)]}
+    options = {
+        "tolerance": case.tolerance,
+        "target": case.target,
+        "runtime": case.runtime,
+        "dynamic": [dict.fromkeys(case.dynamic, torch.export.Dim.AUTO)],
+    }
     check(lambda x: case.second(case.first(x)), x, **options)
     assert fired[name]
     fired.clear()

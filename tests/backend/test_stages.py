@@ -58,7 +58,10 @@ def test_all_optional_stages_can_fail_at_once(monkeypatch):
         check_everything()
 
 
-@pytest.mark.parametrize("stage", stages.STAGES, ids=lambda stage: stage.name)
+# Which lowering is cheapest depends on the room left in the file, so test_targets.py checks that stage's choices.
+@pytest.mark.parametrize(
+    "stage", [stage for stage in stages.STAGES if stage.name != "choose"], ids=lambda stage: stage.name
+)
 def test_a_postcondition_fails_if_its_stage_does_nothing(stage, monkeypatch):
     replace(monkeypatch, stage.name, lambda outputs, job: list(outputs))
     with pytest.raises((InternalErrorWarning, AssertionError), match="breaks the postcondition"):

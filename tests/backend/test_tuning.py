@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.lowering import Model, check, export, lower
-from xnnlower.backend.cost import choosing
+from tests.lowering import Model, check, export, lower, quantized
+from xnnlower.backend.cost.candidates import CANDIDATES, Arithmetic, Candidate
 from xnnlower.backend.tuning import measuring
+from xnnlower.serialization.graph import Op
 
 # Winograd F(4, 3) rounds about ten times as much as a direct convolution.
 TOLERANCE = 2e-5
@@ -40,14 +41,47 @@ def favour(monkeypatch, name):
     monkeypatch.setattr(measuring, "measure", lambda built, *_: {each: 1.0 if each == name else 9.0 for each in built})
 
 
-@pytest.mark.parametrize("name", choosing.CANDIDATES)
+@pytest.mark.parametrize("name", CANDIDATES)
 def test_every_candidate_matches_eager(name, monkeypatch, cache):
     favour(monkeypatch, name)
-    monkeypatch.setattr(choosing, "_MOST_GROWTH", 10)
+    monkeypatch.setattr(measuring.Tuner, "most_growth", 10)
     model, dynamic = layers(), [{0: torch.export.Dim("batch", max=3)}]
     options = {"dynamic": dynamic, "others": [(image(1),), (image(3),)], "tolerance": TOLERANCE}
     tuned = check(model, image(), tune=True, tuning_cache=cache, **options)
-    assert tuned.ops != lower(export(model, [image()], dynamic)).ops
+    assert tuned.ops != lower(export(model, [image()], dynamic), target="armv9.2").ops
+
+
+def stem_and_body():
+    return nn.Sequential(nn.Conv2d(3, 32, 5, 2, 2), nn.Tanh(), nn.Conv2d(32, 16, 3, padding=1)).eval(), torch.randn(
+        1, 3, 36, 40
+    )
+
+
+@pytest.mark.parametrize("name", [name for name, each in CANDIDATES.items() if Arithmetic.HALF in each.arithmetic])
+def test_float16_candidates(name, monkeypatch, cache):
+    favour(monkeypatch, name)
+    model, x = stem_and_body()
+    lowered = check(model.half(), x.half(), tune=True, tuning_cache=cache, tolerance=1e-2)
+    assert lowered.ops["Conv2d"] < 2
+    assert "FP16" in lowered.datatypes("FullyConnected")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", [name for name, each in CANDIDATES.items() if Arithmetic.INTEGER in each.arithmetic])
+def test_int8_candidates(name, dynamic, monkeypatch, cache):
+    favour(monkeypatch, name)
+    model, x = stem_and_body()
+    lowered = check(quantized(model, [x], dynamic=dynamic), x, tune=True, tuning_cache=cache, tolerance=3e-2)
+    assert lowered.datatypes("FullyConnected") == {"QDINT8" if dynamic else "QINT8"}
+
+
+@pytest.mark.parametrize("kind", ["FP16", "QINT8"])
+def test_narrow_layers_are_timed_in_their_own_type(kind, cache):
+    model, x = stem_and_body()
+    model, x = (model.half(), x.half()) if kind == "FP16" else (quantized(model, [x]), x)
+    check(model, x, tune=True, tuning_cache=cache, tolerance=3e-2)
+    (layers,) = json.loads(cache.read_text())["machines"].values()
+    assert all(name.endswith(f"{kind} {kind}") and "one product" in timings for name, timings in layers.items())
 
 
 def test_file_growth_is_limited(monkeypatch, cache):
@@ -64,8 +98,8 @@ def test_a_candidate_that_is_barely_ahead_is_not_taken(monkeypatch, cache):
 
 
 def test_an_unsound_candidate_is_dropped(monkeypatch, cache):
-    wrong = choosing.Candidate(choosing.Op.Conv2d, lambda layer: layer.but(inputs=layer.inputs[:2]))
-    monkeypatch.setitem(choosing.CANDIDATES, "without bias", wrong)
+    wrong = Candidate(Op.Conv2d, lambda layer: layer.but(inputs=layer.inputs[:2]))
+    monkeypatch.setitem(CANDIDATES, "without bias", wrong)
     check(nn.Conv2d(32, 32, 3), image(), tune=True, tuning_cache=cache, tolerance=TOLERANCE)
     assert "one product" in cache.read_text()
     assert "without bias" not in cache.read_text()

@@ -84,9 +84,8 @@ def _to_edge(program, preserving):
 
 
 def _mixes_dim_orders(edge):
-    nodes = (
-        node for node in edge.exported_program().graph.nodes if "cumsum" in node.name and node.op == "call_function"
-    )
+    calls = (node for node in edge.exported_program().graph.nodes if node.op == "call_function")
+    nodes = (node for node in calls if "cumsum" in node.name or ("slice" in node.name and 0 in node.meta["val"].shape))
     return any(node.meta["val"].stride() != node.args[0].meta["val"].stride() for node in nodes)
 
 

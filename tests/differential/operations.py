@@ -353,7 +353,7 @@ def mixed_precision(draw, x):
         lambda h: (h / 3 == (h / 3).amin()).float(),
         lambda h: torch.add(h * 9, h * 9, alpha=-0.5).float(),
     ])  # fmt: skip
-    return lambda x, y: function(x.half()).to(x.dtype)
+    return lambda x, y: draw.graph.disturb(function(x.half()), 1e-3).to(x.dtype)
 
 
 @operation(needs_exact=True)

@@ -17,6 +17,9 @@ def graph(inputs, *steps, outputs=(), quantized=False):
 
 # Graphs that once failed.
 FOUND = {
+    "a reshape to a size that can be zero": graph(
+        [((3, 5, 5), "float32", False, (0, 1))], ("reshape", 0, 4, 9632), ("activation", 0, 0, 1)
+    ),
     "a reshape that a guard makes static": graph(
         [((2, 4, 4, 8), "float32", False, ()), ((3, 4), "float32", False, (0, 1))],
         *(("reshape", 0, 4, 5), ("permute", 0, 0, 3)),

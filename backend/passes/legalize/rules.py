@@ -5,10 +5,9 @@ import functools
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
-from xnnlower.backend.ir.layers import filter_of, finished, is_widening
+from xnnlower.backend.ir.layers import channel_scales, filter_of, finished, is_widening
 from xnnlower.backend.ir.sizes import count_varying
 from xnnlower.backend.ir.weights import Weights
-from xnnlower.backend.passes.precision.int8 import channel_scales
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import CONVOLUTIONS, MAX_RANK, TRANSPOSE_WEIGHTS, Op
 

@@ -21,13 +21,15 @@ _HALF = torch.finfo(torch.float16)
 # Up to this many random products, a float16 sum stays within 1% of the largest result.
 LONGEST_SUM = 1024
 _CHANNEL_MULTIPLE = 16
+# No visitor labels these float16. Mixed precision does, where it finds them safe.
+_ON_REQUEST = (Op.BatchMatrixMultiply, Op.Softmax, Op.GlobalAvgPooling2d)
 
 
 def _has_half_filter(layer: Node) -> bool:
     return filter_of(layer).values.dtype == torch.float16 and filter_of(layer).scales is None
 
 
-def _products_per_output(layer: Node) -> int:
+def products_per_output(layer: Node) -> int:
     filter = layer.inputs[1]
     return filter.count // example(filter.shape[output_axis(layer)])
 
@@ -37,7 +39,7 @@ def split_long_sum(node: Node, readers: Readers) -> Node | None:
     """One layer for each stretch of input channels. In float32 instead, the packed filter would double."""
     if node.precision != HALF or node.type != FLOAT or not _has_half_filter(node):
         return None
-    products, channels = _products_per_output(node), example(node.source.shape[-1])
+    products, channels = products_per_output(node), example(node.source.shape[-1])
     most = LONGEST_SUM * channels // products // _CHANNEL_MULTIPLE * _CHANNEL_MULTIPLE
     if products <= LONGEST_SUM or not most or (node.params and node.params.groups > 1):
         return None
@@ -52,18 +54,27 @@ def split_long_sum(node: Node, readers: Readers) -> Node | None:
     return sum_of_parts(parts, node)
 
 
-@rule(*BINARY, *UNARY, *(WEIGHTED - {Op.ConvTranspose2d}), Op.StaticResizeBilinear2D)
+@rule(*BINARY, *UNARY, *(WEIGHTED - {Op.ConvTranspose2d}), Op.StaticResizeBilinear2D, *_ON_REQUEST)
 def run_in_half(node: Node, readers: Readers) -> Node | None:
     if node.precision != HALF or node.type != FLOAT or node.is_constant:
         return None
-    if node.op in WEIGHTED and not (_has_half_filter(node) and _products_per_output(node) <= LONGEST_SUM):
+    if node.op in WEIGHTED and not (_has_half_filter(node) and products_per_output(node) <= LONGEST_SUM):
         return None
-    if not all(map(_fits, node.inputs)) or any(0 < abs(bound) < _HALF.tiny for bound in node.bounds or ()):
+    if (
+        not all(map(_fits, node.inputs[:2]))
+        or not _bias_fits(node)
+        or any(0 < abs(bound) < _HALF.tiny for bound in node.bounds or ())
+    ):
         return None
     if node.bounds and len(set(torch.tensor(node.bounds).half().tolist())) == 1:
         return None
     inputs = tuple(nodes.convert(source, HALF) for source in node.inputs)
     return nodes.convert(node.but(inputs=inputs, type=HALF), FLOAT)
+
+
+def _bias_fits(node: Node) -> bool:
+    """One that vanishes is lost beside the products anyway."""
+    return len(node.inputs) < 3 or bool(node.inputs[2].params.real().abs().max() <= _HALF.max)
 
 
 def _fits(node: Node) -> bool:

@@ -5,7 +5,13 @@ import torch
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, MOVEMENT, Type, Virtual
-from xnnlower.backend.ir.layers import averaging_convolution, bias_of, filter_of, is_widening, output_axis
+from xnnlower.backend.ir.layers import (
+    averaging_convolution,
+    bias_of,
+    channel_scales,
+    filter_of,
+    is_widening,
+)
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import UNARY, WEIGHTED, Datatype, Op, PerTensor, PerToken
@@ -27,15 +33,6 @@ def _scale(node: Node) -> float:
     parameters = _parameters(node)
     assert parameters is not None
     return parameters.scale
-
-
-def channel_scales(layer: Node) -> torch.Tensor | None:
-    """One scale for each output channel, if the filter is quantized that way or per tensor."""
-    filter, axis = filter_of(layer), output_axis(layer)
-    channels = filter.values.shape[axis]
-    if filter.scales is None or filter.scales.numel() != filter.scales.shape[axis]:
-        return None
-    return filter.scales.flatten().repeat_interleave(channels // filter.scales.numel())
 
 
 def fits_int4(filter: Weights) -> bool:

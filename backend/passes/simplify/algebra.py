@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, Virtual

@@ -18,6 +18,7 @@ from xnnlower.backend.ir.layers import (
     with_bias_of,
 )
 from xnnlower.backend.ir.sizes import Varying, count_varying
+from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.backend.passes.simplify.copies import unwound
 from xnnlower.serialization.graph import Op
@@ -29,8 +30,11 @@ def split_large_depthwise(node: Node, readers: Readers) -> Node | None:
     params, filter = node.params, filter_of(node)
     if params.taps <= MOST_DEPTHWISE_TAPS or params.group_output_channels != 1 or node.type != FLOAT:
         return None
-    if filter.scales is not None or params.groups < 4:
+    if params.groups < 4:
         return None
+    if filter.scales is not None:
+        # An integer kernel would round each part to 8 bits. In float it is still far faster than unsplit.
+        filter = Weights(filter.real(), None, filter.external_tag)
     slides = list(slides_of(params))
     axis = 1 if params.kernel_height > 1 else 2
     slide, across = slides[axis - 1], params.taps // slides[axis - 1].kernel

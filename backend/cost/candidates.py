@@ -1,0 +1,73 @@
+"""The equivalent lowerings of a convolution or linear."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable
+
+from xnnlower.backend.cost import unrolling, winograd
+from xnnlower.backend.ir.graph import Node, substitute
+from xnnlower.backend.ir.kinds import HALF
+from xnnlower.backend.ir.layers import OUTPUT_TILE, filter_of, with_padded_outputs
+from xnnlower.serialization.graph import Op
+
+
+class Arithmetic(enum.Flag):
+    FLOAT = enum.auto()
+    HALF = enum.auto()
+    INTEGER = enum.auto()
+
+    @staticmethod
+    def of(layer: Node) -> "Arithmetic":
+        if filter_of(layer).scales is not None:
+            return Arithmetic.INTEGER
+        return Arithmetic.HALF if layer.precision == HALF else Arithmetic.FLOAT
+
+
+_FLOATS = Arithmetic.FLOAT | Arithmetic.HALF
+# An integer layer rounds its result to 8 bits, so it cannot be a sum of several.
+_ALL = _FLOATS | Arithmetic.INTEGER
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    op: Op
+    build: Callable[[Node], Node | None]
+    arithmetic: Arithmetic = Arithmetic.FLOAT
+    growth_per_axis: float = 1  # Of a convolution's filter, for each axis along which it has more than one tap.
+
+    def suits(self, layer: Node) -> bool:
+        return layer.op is self.op and Arithmetic.of(layer) in self.arithmetic
+
+    def extra_bytes(self, layer: Node) -> float:
+        axes = sum(size != 1 for size in layer.inputs[1].shape[1:-1])
+        return filter_of(layer).values.nbytes * (self.growth_per_axis**axes - 1)
+
+
+def _with_padded_products(build: Callable[[Node], Node | None], layer: Node) -> Node | None:
+    if layer.params.group_output_channels % OUTPUT_TILE == 0 or (result := build(layer)) is None:
+        return None
+
+    def padded(node: Node) -> Node:
+        return (node.op is Op.FullyConnected and with_padded_outputs(node)) or node
+
+    return substitute([result], padded, set(layer.inputs))[0]
+
+
+# The cache knows candidates by these names. The layer as it is goes by "direct".
+CANDIDATES = {
+    "padded outputs": Candidate(Op.FullyConnected, with_padded_outputs),
+    "one product": Candidate(Op.Conv2d, unrolling.as_one_product, _ALL),
+    "one padded product": Candidate(Op.Conv2d, functools.partial(_with_padded_products, unrolling.as_one_product)),
+    "product per row": Candidate(Op.Conv2d, unrolling.as_product_per_row, _FLOATS),
+    "product per tap": Candidate(Op.Conv2d, unrolling.as_product_per_tap, _FLOATS),
+    "product per phase": Candidate(Op.Conv2d, unrolling.as_product_per_phase, _ALL),
+    "winograd 2": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.TWO), _FLOATS, 4 / 3),
+    "winograd 4": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.FOUR), growth_per_axis=2),
+    "batched winograd 2": Candidate(
+        Op.Conv2d, functools.partial(winograd.batched_winograd, winograd.TWO), growth_per_axis=4 / 3
+    ),
+    "batched winograd 4": Candidate(
+        Op.Conv2d, functools.partial(winograd.batched_winograd, winograd.FOUR), growth_per_axis=2
+    ),
+}

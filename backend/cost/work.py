@@ -1,0 +1,88 @@
+"""What a node makes XNNPACK's kernels do, counted in the steps that a cost model has prices for."""
+
+import math
+from typing import NamedTuple
+
+from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import Virtual
+from xnnlower.backend.ir.layers import DEPTHWISE_TAPS
+from xnnlower.backend.ir.sizes import example_shape
+from xnnlower.serialization.graph import CONCATENATIONS, Datatype, Op
+
+_BYTES = {Datatype.FP32: 4, Datatype.FP16: 2}
+_TRANSPOSED_TILE = 8
+# A tensor beyond this does not stay in a core's own cache.
+_CACHED_BYTES = 2**18
+
+
+class Tiles(NamedTuple):
+    """What one call of a kernel works on, from XNNPACK's configs."""
+
+    rows: int  # Of a matrix product.
+    columns: int
+    depth: int  # Its inner size is rounded up to this.
+    channels: int  # Of a depthwise convolution.
+
+
+class Work(NamedTuple):
+    """Counts for a node, or the price of each for a CPU."""
+
+    node: float = 0
+    product_tile: float = 0  # Loading the bias and storing the result.
+    product_step: float = 0  # One inner index of one tile.
+    narrow_step: float = 0  # The same, where XNNPACK picks its kernel for few outputs.
+    convolution_tap: float = 0  # Fetching a tile's pointers for one tap.
+    convolution_step: float = 0
+    depthwise_pixel: float = 0  # For each tap.
+    depthwise_step: float = 0  # One tap of one tile of channels.
+    depthwise_tile: float = 0
+    computed_byte: float = 0
+    copied_byte: float = 0
+    copied_stretch: float = 0
+    padded_stretch: float = 0
+    transposed_element: float = 0
+    interleaved_row: float = 0  # Where one of the two axes is shorter than the kernel's tile.
+    uncached_byte: float = 0
+
+
+def work_of(node: Node, tiles: Tiles) -> Work:
+    if isinstance(node.op, Virtual) or node.op is Op.StaticReshape:
+        return Work()
+    size = node.count * _BYTES.get(node.type.datatype, 1)
+    return _steps(node, tiles, size)._replace(node=1, uncached_byte=size * (size > _CACHED_BYTES))
+
+
+def _steps(node: Node, tiles: Tiles, size: int) -> Work:
+    shape = example_shape(node.shape)
+    match node.op:
+        case Op.FullyConnected | Op.Conv2d | Op.BatchMatrixMultiply:
+            return _product(node, tiles)
+        case Op.DepthwiseConv2d:
+            taps = next((taps for taps in DEPTHWISE_TAPS if taps >= node.params.taps), node.params.taps)
+            pixels = math.prod(shape[:3])
+            count = pixels * math.ceil(shape[3] / tiles.channels)
+            return Work(depthwise_pixel=pixels * taps, depthwise_step=count * taps, depthwise_tile=count)
+        case Op.StaticTranspose if node.params.perm[-1] != node.rank - 1:
+            width = min(shape[-1], example_shape(node.source.shape)[-1])
+            return Work(transposed_element=node.count, interleaved_row=node.count / width * (width < _TRANSPOSED_TILE))
+        case Op.StaticTranspose:
+            return Work(copied_byte=size, copied_stretch=node.count / shape[-1])
+        case op if op in (Op.StaticSlice, Op.StaticConstantPad, *CONCATENATIONS):
+            changed = max(axis for axis in range(node.rank) if node.shape[axis] != node.source.shape[axis])
+            if op is Op.StaticConstantPad:
+                return Work(copied_byte=size, padded_stretch=math.prod(shape[: min(changed + 1, node.rank - 1)]))
+            return Work(copied_byte=size, copied_stretch=math.prod(shape[:changed]) * len(node.inputs))
+    return Work(computed_byte=size)
+
+
+def _product(node: Node, tiles: Tiles) -> Work:
+    *outer, rows, columns = example_shape((1, *node.shape))
+    if node.op is not Op.BatchMatrixMultiply:
+        outer, rows = [], rows * math.prod(outer)
+    count = math.prod(outer) * math.ceil(rows / tiles.rows) * math.ceil(columns / tiles.columns)
+    steps = count * math.ceil(example_shape(node.source.shape)[-1] / tiles.depth) * tiles.depth
+    if node.op is Op.Conv2d:
+        taps = node.params.taps
+        return Work(product_tile=count, convolution_tap=count * taps, convolution_step=steps * taps)
+    is_narrow = node.type.datatype is Datatype.FP32 and 100 * (-columns % tiles.columns) > columns
+    return Work(product_tile=count, **{"narrow_step" if is_narrow else "product_step": steps})

@@ -1,0 +1,122 @@
+"""Chooses the nodes of a float32 model that run in float16, for `precision="fp16"`.
+
+Layers do, and so does the arithmetic between them. What comes before the first layer or after the last does not: that
+is where pixels, positions and boxes are, which need more than three digits.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir.graph import Node, in_order
+from xnnlower.backend.ir.kinds import FLOAT, HALF, MOVEMENT, Virtual
+from xnnlower.backend.ir.layers import filter_of
+from xnnlower.backend.ir.sizes import largest
+from xnnlower.backend.passes.precision.half import LONGEST_SUM, products_per_output
+from xnnlower.backend.reading.calls import operator_of
+from xnnlower.backend.reading.facts import facts_of
+from xnnlower.serialization.graph import WEIGHTED, Op
+
+_HALF = torch.finfo(torch.float16)
+_CARRIERS = {*MOVEMENT, Op.MaxPooling2d}
+# Their result is no larger than their operand, so they can just as well read it in float16.
+_ACTIVATIONS = {Op.Clamp, Op.Sigmoid, Op.Tanh, Op.Hardswish, Op.LeakyReLU, Op.ELU, Op.Abs, Op.Negate}
+_ARITHMETIC = {Op.Add, Op.Subtract, Op.Multiply, Op.Minimum, Op.Maximum, Op.PReLU}
+_AVERAGES = {Op.GlobalAvgPooling2d, Op.StaticResizeBilinear2D, Op.Softmax}
+# They turn an absolute error in a large operand into a large one in the result.
+_FRAGILE_READERS = {Op.Sin, Op.Cos, Op.Exp, Op.Floor, Op.Ceiling}
+# A larger constant is a mask or a coordinate. Beside it, float16 has steps of 1/16 or more.
+_LARGEST_CONSTANT = 64
+_STEM_SHARE, _NARROW = 0.1, 32
+
+
+def in_mixed_precision(outputs: Sequence[Node], has_half_arithmetic: bool) -> list[Node]:
+    """Filters become float16. The chosen nodes are labelled, and the precision stage converts them."""
+    order = in_order(outputs)
+    layers = {node for node in order if node.op in WEIGHTED and _may_halve(node)}
+    chosen = _chosen(order, set(outputs), layers - _stem(order)) if has_half_arithmetic else set()
+    new: dict[Node, Node] = {}
+    halved: dict[Node, Node] = {}
+    for node in order:
+        inputs = [new[source] for source in node.inputs]
+        if node in layers:
+            if (filter := node.inputs[1]) not in halved:
+                halved[filter] = nodes.constant(dataclasses.replace(filter.params, values=filter.params.values.half()))
+            inputs[1] = halved[filter]
+        new[node] = node.but(inputs=tuple(inputs), precision=HALF if node in chosen else node.precision)
+    return [new[node] for node in outputs]
+
+
+def _is_kept(node: Node) -> bool:
+    return node.type != FLOAT or node.is_constant or any(facts_of(origin).keeps_float32 for origin in node.origins)
+
+
+def _may_halve(layer: Node) -> bool:
+    filter = filter_of(layer)
+    if _is_kept(layer) or filter.scales is not None:
+        return False
+    sizes = filter.values.abs()
+    # Arm takes denormals for zero.
+    return bool(sizes.max() <= _HALF.max and sizes[sizes < _HALF.tiny].sum() <= sizes.sum() / 1000)
+
+
+def _stem(order: Sequence[Node]) -> set[Node]:
+    """The first few narrow layers of a CNN. They cost little, and all later layers magnify their errors."""
+    layers = [node for node in order if node.op in WEIGHTED]
+    room = _STEM_SHARE * sum(layer.count * products_per_output(layer) for layer in layers)
+    stem = set()
+    for layer in layers:
+        room -= layer.count * products_per_output(layer)
+        if room < 0 or products_per_output(layer) > _NARROW:
+            break
+        stem.add(layer)
+    return stem
+
+
+def _chosen(order: Sequence[Node], outputs: set[Node], layers: set[Node]) -> set[Node]:
+    readers: dict[Node, list[Node]] = {node: [] for node in order}
+    for node in order:
+        for source in node.inputs:
+            readers[source].append(node)
+    allowed = _between_layers(order, readers, layers)
+    chosen = set(layers)
+    for node in order:
+        if node in allowed and all(x in chosen or x.is_constant for x in node.inputs) and node.inputs:
+            # A residual stream that a norm reads is widened anyway, so its sums may as well keep their digits.
+            is_stream = node.op is Op.Add and any(map(_is_norm, readers[node]))
+            chosen.update([] if is_stream else [node])
+    for node in reversed(order):
+        is_gate = node.op is Op.Multiply and any(x.op is Op.Sigmoid and x.source in node.inputs for x in node.inputs)
+        passes_on = is_gate or node.op in _ACTIVATIONS or node.op in _CARRIERS
+        if node in allowed and passes_on and node not in outputs and all(x in chosen for x in readers[node]):
+            chosen.add(node)
+    return chosen
+
+
+def _between_layers(order: Sequence[Node], readers: dict[Node, list[Node]], layers: set[Node]) -> set[Node]:
+    """The nodes that lead to a layer, and that could run in float16."""
+    leading, fragile = set(layers), set()
+    for node in reversed(order):
+        if any(reader in leading for reader in readers[node]):
+            leading.add(node)
+        if node not in layers and any(x in fragile or x.op in _FRAGILE_READERS for x in readers[node]):
+            fragile.add(node)
+    return {node for node in leading - fragile if not (_is_kept(node) or node.exact or _is_norm(node)) and _suits(node)}
+
+
+def _is_norm(node: Node) -> bool:
+    names = [operator_of(origin) for origin in node.origins]
+    return node.op is Op.Square or any(name.endswith(("layer_norm", "group_norm", "instance_norm")) for name in names)
+
+
+def _suits(node: Node) -> bool:
+    if node.op is Op.BatchMatrixMultiply:
+        return largest(node.source.shape[-1]) <= LONGEST_SUM and not any(x.is_constant for x in node.inputs)
+    if node.op is Op.Softmax:
+        return largest(node.shape[-1]) <= LONGEST_SUM
+    constants = [x.params.real() for x in node.inputs if x.op is Virtual.CONSTANT and node.op not in WEIGHTED]
+    if any(not values.abs().max() <= _LARGEST_CONSTANT for values in constants):
+        return False
+    return node.op in {*_CARRIERS, *_ACTIVATIONS, *_ARITHMETIC, *_AVERAGES}
