@@ -20,6 +20,7 @@ from xnnlower.backend.passes.precision import half, int8, mixed, narrowing
 from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, sweep_once
 from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, weight_folding
 from xnnlower.backend.passes.split import activations, attention, convolutions
+from xnnlower.backend.passes.variants import fastest_rules
 from xnnlower.backend.target import Feature
 from xnnlower.serialization.graph import Op
 
@@ -106,8 +107,9 @@ def simplify(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(_left_for(*rules_of(convolutions)))
 def split(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No depthwise filter or patch convolution is left that smaller or plainer layers can replace."""
+    blocks = fastest_rules(outputs, attention.pattern, attention.VARIANTS, job.measurer)
     for_neon = rules_of(activations) * job.context.target.has(Feature.NEON)
-    return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions, attention), *for_neon])
+    return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions), *blocks, *for_neon])
 
 
 @_stage(lambda node: False)
@@ -115,7 +117,8 @@ def choose(outputs: Sequence[Node], job: Job) -> list[Node]:
     """Every heavy layer has the cheapest of its lowerings that the file has room for."""
 
     def finish(result: Node) -> Node:
-        return kernels(precision(_tidied([result]), job), job)[0]
+        untuned = dataclasses.replace(job, measurer=None)
+        return kernels(precision(_tidied([result]), untuned), untuned)[0]
 
     return _tidied(
         with_cheapest_layers(outputs, Ranges(job.inputs), job.measurer or CostModel(job.context.target), finish)
@@ -134,7 +137,10 @@ def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No mean or softmax has a shape for which XNNPACK is slow."""
     for_i8mm = rules_of(i8mm) * job.context.target.has(Feature.I8MM)
     outputs = rewrite(outputs, [*_SIMPLIFY, *rules_of(special_shapes, short_copies), *for_i8mm])
-    return rewrite(outputs, rules_of(interleaving)) if job.context.target.has(Feature.NEON) else outputs
+    if job.context.target.has(Feature.NEON) and not job.measurer:
+        return rewrite(outputs, rules_of(interleaving))
+    shuffles = fastest_rules(outputs, interleaving.pattern, interleaving.VARIANTS, job.measurer)
+    return rewrite(outputs, shuffles) if shuffles else outputs
 
 
 @_stage(lifetimes.is_illegal, is_optional=False)

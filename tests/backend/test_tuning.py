@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from tests.lowering import Model, check, export, lower, quantized
 from xnnlower.backend.cost.candidates import CANDIDATES, Arithmetic, Candidate
@@ -142,3 +143,23 @@ def test_progress_goes_to_the_caller_alone(monkeypatch, cache, capfd):
     lower(export(nn.Conv2d(32, 32, 3), [image()]), tune=True, tuning_cache=cache, progress=steps.append)
     assert [step.split()[:2] for step in steps] == [["Tuning", "Conv2d"]]
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("name", "softmaxes"), [("direct", 2), ("small blocks", 8), ("large blocks", 1)])
+def test_attention_blocks(name, softmaxes, monkeypatch, cache):
+    favour(monkeypatch, name)
+    inputs = torch.randn(3, 1, 4, 512, 4).unbind()
+    lowered = check(F.scaled_dot_product_attention, *(x.clone() for x in inputs), tune=True, tuning_cache=cache)
+    assert lowered.ops["Softmax"] == softmaxes
+
+
+def test_attention_and_shuffles_are_timed(cache):
+    weight = torch.randn(32, 32, 1, 1)
+
+    def model(x, image):
+        shuffled = F.channel_shuffle(F.conv2d(image, weight), 2)
+        return F.scaled_dot_product_attention(x, x, x, x[0, 0, :, :1].T), F.conv2d(shuffled[:, 1:], weight[:, 1:])
+
+    check(model, torch.randn(1, 2, 256, 4), torch.randn(1, 32, 5, 5), tune=True, tuning_cache=cache)
+    (layers,) = json.loads(cache.read_text())["machines"].values()
+    assert set().union(*layers.values()) == {"direct", "small blocks", "large blocks", "through rows"}

@@ -28,3 +28,10 @@ def interleave_through_rows(node: Node, readers: Readers) -> Node | None:
         columns = nodes.transpose(nodes.reshape(node.source, (pixels, first * second)), (1, 0))
         result = nodes.transpose(nodes.reshape(columns, (first, second, pixels)), (2, 1, 0))
     return nodes.reshape(result, node.shape)
+
+
+def pattern(node: Node) -> list[Node] | None:
+    return [node] if interleave_through_rows.tried_on(node, Readers()) else None
+
+
+VARIANTS = {"direct": [], "through rows": [interleave_through_rows]}

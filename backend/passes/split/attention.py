@@ -5,11 +5,12 @@ import math
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.sizes import count_varying, example, example_shape, replaced
-from xnnlower.backend.passes.rewriter import Readers, rule
+from xnnlower.backend.passes.rewriter import Readers, Rule, rule
 from xnnlower.serialization.graph import BINARY, UNARY, Op
 
 # Elements of one block of scores: 2 MiB, which the last cache level of a phone holds.
-BLOCK = 2**19
+_BLOCK = 2**19
+_SMALL_BLOCK = 2**16  # What a core's own cache holds.
 # Every block packs the keys and values again, which this many rows pay for.
 _FEWEST_ROWS = 256
 
@@ -28,8 +29,12 @@ def _score_chain(weights: Node, readers: Readers) -> list[Node] | None:
 
 @rule(Op.BatchMatrixMultiply)
 def attend_in_blocks(node: Node, readers: Readers) -> Node | None:
+    return _in_blocks(node, readers, _BLOCK)
+
+
+def _in_blocks(node: Node, readers: Readers, block_size: int) -> Node | None:
     weights = node.source
-    if weights.count <= BLOCK or weights.rank != node.rank or weights.shape[:-1] != node.shape[:-1]:
+    if weights.count <= block_size or weights.rank != node.rank or weights.shape[:-1] != node.shape[:-1]:
         return None
     rows_axis = node.rank - 2
     axis = next(
@@ -38,7 +43,7 @@ def attend_in_blocks(node: Node, readers: Readers) -> Node | None:
     if axis is None or (chain := _score_chain(weights, readers)) is None:
         return None
     size = example(weights.shape[axis])
-    step = max(BLOCK * size // math.prod(example_shape(weights.shape)), _FEWEST_ROWS if axis == rows_axis else 1)
+    step = max(block_size * size // math.prod(example_shape(weights.shape)), _FEWEST_ROWS if axis == rows_axis else 1)
     step = math.ceil(size / math.ceil(size / step))
     if step >= size:
         return None
@@ -56,3 +61,23 @@ def attend_in_blocks(node: Node, readers: Readers) -> Node | None:
         return result
 
     return nodes.concatenate([block(start, min(step, size - start)) for start in range(0, size, step)], axis)
+
+
+def pattern(node: Node) -> list[Node] | None:
+    is_large = node.op is Op.BatchMatrixMultiply and node.source.count > _SMALL_BLOCK
+    chain = _score_chain(node.source, Readers()) if is_large else None
+    return chain and [*chain, node]
+
+
+def _in_blocks_of(size: int) -> Rule:
+    def attend_in_tuned_blocks(node: Node, readers: Readers) -> Node | None:
+        return _in_blocks(node, readers, size)
+
+    return rule(Op.BatchMatrixMultiply)(attend_in_tuned_blocks)
+
+
+VARIANTS = {
+    "direct": [attend_in_blocks],
+    "small blocks": [_in_blocks_of(_SMALL_BLOCK)],
+    "large blocks": [_in_blocks_of(4 * _BLOCK)],
+}
