@@ -11,7 +11,7 @@ from xnnlower.llm.judging import piece_ends
 from xnnlower.llm.texts import held_out_text
 
 pytestmark = pytest.mark.usefixtures("shared_child")
-PRETRAINED = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.13, "openai-community/gpt2": 0.13}  # With the most divergence.
+PRETRAINED = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.13, "openai-community/gpt2": 0.05}  # With the most divergence.
 
 
 def assert_greedy_text_is_that_of_transformers(source, pte):
@@ -72,4 +72,5 @@ def test_pretrained_in_float32(name, tmp_path):
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_in_int4(name, xnnlower):
     assert xnnlower("llm", name, "-o", "model.pte", "--json").json["closeness"]["divergence"] < PRETRAINED[name]
-    assert "Paris" in xnnlower("generate", "model.pte", "The Eiffel Tower is in the city of", "--raw").stdout
+    days = xnnlower("generate", "model.pte", "Monday, Tuesday, Wednesday,", "--raw", "--max-tokens", 3).stdout
+    assert days.startswith(" Thursday")

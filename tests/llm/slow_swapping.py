@@ -5,7 +5,7 @@ from executorch.examples.models.llama import export_llama_lib
 
 from benchmarks import llm_recipe
 from tests.llm import tiny
-from xnnlower import XnnpackPartitioner
+from xnnlower import XnnpackPartitioner, tools
 from xnnlower.llm.judging import Closeness, piece_ends
 from xnnlower.llm.running import logits_after
 from xnnlower.serialization.pte import read_pte
@@ -22,6 +22,9 @@ def test_export_llm_gives_the_same_logits_with_less_outside(tmp_path, monkeypatc
     original = model(tokens[None]).logits[0, [end - 1 for end in ends]]
     theirs, got = (torch.from_numpy(logits_after(str(pte), tokens.tolist(), ends)) for pte in (stock, ours))
     assert Closeness.of(got, theirs).divergence < Closeness.of(theirs, original).divergence / 10
+    for pte in (stock, ours):
+        rows = tools.profile(pte, runs=1).operators
+        assert max(row.flops for row in rows) == 2 * 258 * 64  # The output layer, for one token.
     before, after = (read_pte(pte).methods["forward"] for pte in (stock, ours))
     assert len(after.delegate_calls) <= 4 < len(before.delegate_calls)
     assert len(after.operators) < len(before.operators)

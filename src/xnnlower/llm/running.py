@@ -81,6 +81,7 @@ def start_generating(path: str, tokenizer_file: str, prompt: str, most_tokens: i
     runner.reset()
 
     def run() -> None:
+        torch.set_num_threads(1)  # Attention calls torch's BLAS, which would start threads of its own in this new one.
         config, start = (
             GenerationConfig(echo=False, max_new_tokens=most_tokens, temperature=temperature),
             time.perf_counter(),

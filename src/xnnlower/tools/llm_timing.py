@@ -13,7 +13,8 @@ from xnnlower.runtime.memory import Data
 from xnnlower.runtime.profiler import profile_model
 from xnnlower.runtime.tensors import is_constant, plausible_inputs
 from xnnlower.serialization.blob import read_blob
-from xnnlower.serialization.program import XNNPACK_BACKEND, Method, Tensor
+from xnnlower.serialization.graph import Shape
+from xnnlower.serialization.program import XNNPACK_BACKEND, Dynamism, Method, Tensor
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError
@@ -95,11 +96,17 @@ def _profile_delegates(
             index = call.arguments[position]
             tensor = method.values[index]
             if isinstance(tensor, Tensor) and not is_constant(tensor) and index not in made:
-                # The program has a dynamic axis at its bound, and the delegate has it at some other size.
-                pairs = zip(tensor.sizes, graph.values[value_id].dims, strict=True)
-                sizes = tuple(bound if bound == size else max(bound * tokens // chunk, 1) for bound, size in pairs)
-                inputs[index] = dataclasses.replace(tensor, sizes=sizes)
+                inputs[index] = _for_tokens(tensor, graph.values[value_id].dims, tokens, chunk)
         made.update(call.arguments[position] for position in graph.outputs)
     alone = dataclasses.replace(method, inputs=tuple(inputs), outputs=(), instructions=tuple(calls))
     with runtime.Model(alone, named_data, threads, profile=True) as loaded:
         return profile_model(loaded, plausible_inputs(inputs.values()), runs)
+
+
+def _for_tokens(tensor: Tensor, example: Shape, tokens: int, chunk: int) -> Tensor:
+    """A file does not say which axis varies. It has the bounds, and a delegate has the sizes of some example."""
+    axes = [axis for axis, size in enumerate(example) if size != tensor.sizes[axis]]
+    if not axes and tensor.dynamism is not Dynamism.STATIC:  # The example was a whole chunk.
+        axes = [axis for axis, bound in enumerate(tensor.sizes) if bound % chunk == 0][:1]
+    sizes = (max(bound * tokens // chunk, 1) if axis in axes else bound for axis, bound in enumerate(tensor.sizes))
+    return dataclasses.replace(tensor, sizes=tuple(sizes))
