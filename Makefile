@@ -24,6 +24,7 @@ docs: $(VENV)/.ready
 
 bench: $(VENV)/.ready
 	$(BIN)/pip install -q -c constraints.txt -e '.[benchmarks]'
+	rm -rf build/benchmarks
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.scaling
 

@@ -1,100 +1,113 @@
-"""Stock ExecuTorch, xnnlower, tuned xnnlower and ONNX Runtime, taking turns on the same models. Linux only.
+"""Stock ExecuTorch, xnnlower, ONNX Runtime and OpenVINO on the same models, and counts on emulated Arm. Linux only.
 
-python -m benchmarks.compare [--models resnet18 ...] [--output FOLDER]
+python -m benchmarks.compare [--steps lower arm time] [--models resnet18 ...] [--output FOLDER]
+
+`lower` and `arm` can share the machine. `time` tunes and times, and needs it alone. Files and figures stay in the
+folder, and the report covers all that it holds. Delete a file to have it made again.
 """
 
 import argparse
 import contextlib
 import functools
 import json
-import tempfile
-import time
+import os
 from pathlib import Path
 
+import numpy as np
 import torch
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
-from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
 from benchmarks import models, report
-from xnnlower import XnnpackPartitioner
+from benchmarks.files import Files
+from xnnlower.checking.footprint import load_peaks
 from xnnlower.runtime.accuracy import relative_error
 from xnnlower.runtime.timing import medians_in_turns
-from xnnlower.serialization.pte import read_pte
+from xnnlower.stock.emulator import CPUS, emulator
 from xnnlower.support.child import Child
+from xnnlower.support.errors import one_line
 
-THREADS = (1, 2)
-
-
-def write_pte(program: torch.export.ExportedProgram, partitioner: object, path: Path) -> tuple[Path, float]:
-    start = time.perf_counter()
-    config = EdgeCompileConfig(_check_ir_validity=False)
-    data = to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config).to_executorch().buffer
-    seconds = time.perf_counter() - start
-    path.write_bytes(data)
-    return path, seconds
+# Entrant -> its engine, and the kind of its file.
+ENTRANTS = {
+    **{name: ("executorch", name) for name in ("stock", "xnnlower", "host", "tuned")},
+    **{name: (name, "onnx") for name in ("onnxruntime", "openvino")},
+}
+_TOLERANCE = 1e-3
 
 
-def write_onnx(program: torch.export.ExportedProgram, path: Path) -> tuple[Path, float]:
-    start = time.perf_counter()
-    torch.onnx.export(program, f=path, external_data=False, verbose=False)
-    return path, time.perf_counter() - start
-
-
-@torch.no_grad()
-def measure(name: str, folder: Path) -> list[dict]:
-    model, inputs = models.build(name)
-    expected, program = model(*inputs).numpy(), torch.export.export(model, inputs)
-    stock = write_pte(program, StockPartitioner(), folder / "stock.pte")
-    ours = write_pte(program, XnnpackPartitioner(), folder / "xnnlower.pte")
-    onnx = write_onnx(program, folder / "model.onnx")
+def lower(files: Files) -> list[dict]:
     rows = []
-    for threads in THREADS:
-        tuner = XnnpackPartitioner(tune=True, threads=threads, tuning_cache=folder / "tuning.json")
-        entrants = {
-            "stock": ("executorch", *stock),
-            "xnnlower": ("executorch", *ours),
-            "tuned": ("executorch", *write_pte(program, tuner, folder / "tuned.pte")),
-            "onnxruntime": ("onnxruntime", *onnx),
-        }
-        if not read_pte(ours[0]).methods["forward"].operators:
-            entrants["own runtime"] = ("xnnlower", *ours)
+    for kind in ("stock", "xnnlower", "host", "onnx"):
+        path, seconds = files.get(kind)
+        rows.append({"entrant": kind, "lower_s": seconds, "file_mb": path.stat().st_size / 2**20})
+        if kind != "onnx":
+            rows[-1] |= {f"{loader}_mb": peak / 2**20 for loader, peak in load_peaks(path).items()}
+    return rows
+
+
+def arm(files: Files) -> list[dict]:
+    (inputs, expected), runner = files.arrays(), emulator(CPUS["armv8.2"])
+    rows = []
+    for kind in report.ARM_ENTRANTS:
+        arrays = [x.astype(np.float16) if kind == "stock half" and x.dtype == np.float32 else x for x in inputs]
+        try:
+            outcome = runner.calls(files.get(kind)[0], [arrays, arrays])
+        except Exception as error:
+            rows.append({"entrant": kind, "failure": one_line(error)})
+            continue
+        error = relative_error(outcome.results[1][0].astype(np.float32), expected)
+        rows.append({"entrant": kind, "millions": outcome.instructions[1] / 1e6, "error": error})
+    return rows
+
+
+def time(files: Files) -> list[dict]:
+    inputs, expected = files.arrays()
+    rows = []
+    for threads in sorted({1, len(os.sched_getaffinity(0))}):
+        paths = {name: files.get(kind, threads)[0] for name, (_, kind) in ENTRANTS.items()}
         with contextlib.ExitStack() as stack:
-            workers = {label: stack.enter_context(Child("benchmarks.worker:Worker")) for label in entrants}
-            arrays = [x.numpy() for x in inputs]
-            loads = {label: workers[label].call("load", *entrants[label][:2], arrays, threads) for label in entrants}
-            timers = {label: functools.partial(worker.call, "seconds") for label, worker in workers.items()}
+            workers = {
+                name: stack.enter_context(Child("benchmarks.worker:Worker", engine))
+                for name, (engine, _) in ENTRANTS.items()
+            }
+            for worker in workers.values():
+                worker.call("is_ready")  # No import runs beside a load that is timed.
+            loads = {name: worker.call("load", paths[name], inputs, threads) for name, worker in workers.items()}
+            timers = {name: functools.partial(worker.call, "seconds") for name, worker in workers.items()}
             latencies = medians_in_turns(timers, rounds=5, warmup=0)
-        for label, (load_ms, peak_mb, output) in loads.items():
-            assert relative_error(output, expected) < 1e-3, f"{label} is wrong on {name}"
-            _, path, lower_s = entrants[label]
-            figures = {"load_ms": load_ms, "peak_mb": peak_mb, "file_mb": path.stat().st_size / 2**20}
+        for name, (load_ms, peak_mb, output) in loads.items():
+            assert relative_error(output, expected) < _TOLERANCE, f"{name} is wrong on {files.name}"
             rows.append(
-                {
-                    "model": name,
-                    "threads": threads,
-                    "entrant": label,
-                    "ms": latencies[label],
-                    **figures,
-                    "lower_s": lower_s,
-                }
+                {"entrant": name, "threads": threads, "ms": latencies[name], "load_ms": load_ms, "peak_mb": peak_mb}
             )
     return rows
 
 
+STEPS = {"lower": lower, "arm": arm, "time": time}
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
-    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="for the chart and the figures")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    rows = []
+    torch.set_grad_enabled(False)
     for name in arguments.models:
-        with tempfile.TemporaryDirectory() as folder:
-            rows += measure(name, Path(folder))
-        (arguments.output / "figures.json").write_text(json.dumps(rows, indent=1))
-    print(report.tables(rows))
-    report.chart(rows, arguments.output / "speed.svg")
+        files = Files(name, arguments.output)
+        for step in arguments.steps:
+            print(f"{name}: {step}", flush=True)
+            (files.folder / f"{step}.figures").write_text(json.dumps(STEPS[step](files), indent=1))
+    figures = {
+        step: {
+            name: json.loads(path.read_text())
+            for name in models.MODELS
+            if (path := arguments.output / name / f"{step}.figures").exists()
+        }
+        for step in STEPS
+    }
+    print(report.tables(**figures))
+    if figures["time"]:
+        report.chart(figures["time"], arguments.output / "speed.svg")
 
 
 if __name__ == "__main__":

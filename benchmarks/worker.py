@@ -1,13 +1,11 @@
 """One file in a process of its own, so that its memory and its threads are apart from the others'."""
 
+import importlib
+import sys
 import time
 from pathlib import Path
 
-import torch
-
-from xnnlower import runtime
 from xnnlower.runtime.timing import seconds_taken
-from xnnlower.stock import runtime as stock_runtime
 
 _BURST_SECONDS = 0.1
 
@@ -15,14 +13,18 @@ _BURST_SECONDS = 0.1
 class Worker:
     """Lives in a `Child`."""
 
-    def load(self, engine: str, path: Path, arrays: list, threads: int):
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+        sys.modules["openvino_telemetry"] = None  # Importing OpenVINO would report its use over the network.
+        self._module = importlib.import_module("xnnlower.stock.runtime" if engine == "executorch" else engine)
+
+    def is_ready(self) -> bool:
+        return True
+
+    def load(self, path: Path, arrays: list, threads: int):
         """The milliseconds of loading, the megabytes of inference at its peak, and the output."""
-        if engine == "executorch":
-            stock_runtime.set_threads(threads)
-        if engine == "onnxruntime":
-            import onnxruntime  # noqa: F401  (the import is no part of loading)
         before, start = _megabytes("VmRSS"), time.perf_counter()
-        self._run = _loaded(engine, path, arrays, threads)
+        self._run = _LOADERS[self._engine](self._module, path, arrays, threads)
         load_ms = 1e3 * (time.perf_counter() - start)
         # Resets the high-water mark, so that it is inference's and not loading's.
         Path("/proc/self/clear_refs").write_text("5")
@@ -40,20 +42,28 @@ class Worker:
         return sum(burst) / len(burst)
 
 
-def _loaded(engine: str, path: Path, arrays: list, threads: int):
-    if engine == "onnxruntime":
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(path, options)
-        feed = {given.name: array for given, array in zip(session.get_inputs(), arrays, strict=True)}
-        return lambda: session.run(None, feed)[0]
-    if engine == "xnnlower":
-        model = runtime.load(path, threads=threads)
-        return lambda: model(*arrays)[0]
-    method, tensors = stock_runtime.load(path), [torch.from_numpy(array) for array in arrays]
+def _executorch(stock_runtime, path: Path, arrays: list, threads: int):
+    stock_runtime.set_threads(threads)
+    method, tensors = stock_runtime.load(path), [stock_runtime.torch.from_numpy(array) for array in arrays]
     return lambda: method(*tensors)[0].numpy()
+
+
+def _onnxruntime(onnxruntime, path: Path, arrays: list, threads: int):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options)
+    feed = {given.name: array for given, array in zip(session.get_inputs(), arrays, strict=True)}
+    return lambda: session.run(None, feed)[0]
+
+
+def _openvino(openvino, path: Path, arrays: list, threads: int):
+    # It would compute in bfloat16 where the CPU has that.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda: request.infer(arrays, share_inputs=True)[0]
+
+
+_LOADERS = {"executorch": _executorch, "onnxruntime": _onnxruntime, "openvino": _openvino}
 
 
 def _megabytes(field: str) -> float:

@@ -9,4 +9,5 @@ def test_times_all_three_and_restores_torchs_threads(xnnlower, files):
     assert all(entry["milliseconds"] > 0 for entry in (ours, stock, eager))
     assert (ours["delegates"], ours["operators_outside"]) == (1, 0)
     assert max(ours["error"], stock["error"]) < 1e-4
+    assert all(entry["load_peaks"].keys() == {"heap", "mmap"} for entry in (ours, stock))
     assert torch.get_num_threads() == threads

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -10,10 +10,12 @@ from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.export import ExportedProgram
 
+from xnnlower.checking.float16 import fragile_modules
 from xnnlower.loading.models import Model, ModelSource, load_model
 from xnnlower.loading.pte_files import INPUT_NAMES_METHOD
 from xnnlower.loading.sizes import input_nodes
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.quantization.calibration import calibration_samples
 from xnnlower.runtime.errors import LibraryError
 from xnnlower.runtime.library import xnnpack
 from xnnlower.runtime.thread_pool import ThreadPool
@@ -29,18 +31,35 @@ class Prepared:
     program: ExportedProgram  # What gets lowered: the model's program, quantized if that was asked for.
     scheme: str | None
     notes: list[str]
+    new_partitioner: Callable[[], XnnpackPartitioner]  # Each lowering takes a new one.
+    precision: str
 
 
-def prepare(source: ModelSource, inputs: Inputs, scheme: str | None, calibration: Any, progress: Progress) -> Prepared:
-    if calibration is not None and scheme != "static":
-        raise ToolError("calibration data is used only by --quantize static")
+def prepare(
+    source: ModelSource, inputs: Inputs, scheme: str | None, calibration: Any, progress: Progress, **options: Any
+) -> Prepared:
+    """`options` are the partitioner's."""
+    new_partitioner, precision = partitioners(progress=progress, **options), options.get("precision", "fp32")
+    if calibration is not None and scheme != "static" and precision != "fp16":
+        raise ToolError("calibration data is used only by --quantize static and --precision fp16")
+    kept = options.get("keep_float32", ())
+    if kept and precision != "fp16":
+        raise ToolError("--keep-float32 needs --precision fp16")
     notes: list[str] = []
     model = load_model(source, inputs, notes, progress)
-    if scheme is None:
-        return Prepared(model, model.program, None, notes)
-    from xnnlower.quantization.schemes import quantized  # Slow to import.
+    program = model.program
+    if isinstance(calibration, Iterator):
+        calibration = list(calibration)  # It may be read twice.
+    if scheme is not None:
+        from xnnlower.quantization.schemes import quantized  # Slow to import.
 
-    return Prepared(model, quantized(model, scheme, calibration, notes, progress), scheme, notes)
+        program = quantized(model, scheme, calibration if scheme == "static" else None, notes, progress)
+    if precision == "fp16":
+        samples = [model.arguments] if calibration is None else calibration_samples(model.program, calibration, notes)
+        with failing_as("the model fails on its inputs in eager PyTorch"):
+            kept = fragile_modules(program, samples, [kept] if isinstance(kept, str) else kept, notes, progress)
+        new_partitioner = functools.partial(new_partitioner, keep_float32=kept)
+    return Prepared(model, program, scheme, notes, new_partitioner, precision)
 
 
 def partitioners(**options: Any) -> Callable[[], XnnpackPartitioner]:
@@ -49,7 +68,7 @@ def partitioners(**options: Any) -> Callable[[], XnnpackPartitioner]:
         XnnpackPartitioner(**options)
         if options.get("tune"):
             xnnpack()
-            ThreadPool(options["threads"]).close()
+            ThreadPool(options.get("threads", 1)).close()
     except (ValueError, LibraryError) as error:
         raise ToolError(str(error)) from None
     return functools.partial(XnnpackPartitioner, **options)

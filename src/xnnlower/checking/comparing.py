@@ -15,10 +15,12 @@ from xnnlower.loading.sizes import shapes_of
 from xnnlower.runtime.accuracy import relative_error
 from xnnlower.runtime.dtypes import is_float
 from xnnlower.stock.process import RuntimeFailure, StockProcess
+from xnnlower.stock.runner import Runner
 from xnnlower.support.files import FilePath
 
 _QUANTIZED_TOLERANCE = 5e-2
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_MIXED_TOLERANCE = 3e-2  # Arm sums in float16, and eager does not even round to it.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _NOISE_SPREAD = 1.2  # How much further from the float model one right int8 run may be than another.
 
 
@@ -31,18 +33,20 @@ class Check:
     problem: str  # Empty if the run passed.
     # For an error over the tolerance that int8 rounding explains: the file's distance from the float model.
     noise: float | None = None
+    emulated: str = ""  # QEMU's name for the CPU, if it was not this machine's.
 
 
-def default_tolerance(program: ExportedProgram) -> float:
+def default_tolerance(program: ExportedProgram, precision: str = "fp32") -> float:
     """That of the coarsest arithmetic in the program."""
     if is_quantized(program):
         return _QUANTIZED_TOLERANCE
     dtypes = {tensor.dtype for node in all_nodes(program.graph_module) for tensor in tensors_of(node)}
-    return max(_TOLERANCES.get(dtype, 0.0) for dtype in {torch.float32, *dtypes})
+    least = _MIXED_TOLERANCE if precision == "fp16" else TOLERANCES[torch.float32]
+    return max([least, *(TOLERANCES.get(dtype, 0.0) for dtype in dtypes)])
 
 
 def check(
-    process: StockProcess,
+    process: StockProcess | Runner,
     pte: FilePath | bytes,
     arguments: Sequence[Any],
     expected: Sequence[Any],

@@ -19,7 +19,6 @@ from xnnlower.backend.reading.calls import target_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.checking.building import Prepared, to_bytes, to_edge
 from xnnlower.loading.programs import all_nodes
-from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.partitioner.report import Refusal
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import LLM_KERNELS, Requirements, requirements_of
@@ -55,8 +54,9 @@ class Explanation(Report):
         return not self.refusals and not self.missing_kernels
 
 
-def lower_and_explain(prepared: Prepared, partitioner: XnnpackPartitioner) -> tuple[bytes | None, Explanation]:
+def lower_and_explain(prepared: Prepared) -> tuple[bytes | None, Explanation]:
     """There are no bytes if an operator lacks even the schema that a kernel would have."""
+    partitioner = prepared.new_partitioner()
     edge = to_edge(prepared.program, partitioner)
     delegates = _delegates(edge)
     inside = [_operators(all_nodes(delegate.original_module.graph_module)) for delegate in delegates]

@@ -20,6 +20,7 @@ from xnnlower.checking.building import to_bytes, to_edge
 from xnnlower.checking.comparing import check
 from xnnlower.loading.programs import export_like, flat_module, is_quantization, run_eagerly
 from xnnlower.stock.process import StockProcess
+from xnnlower.stock.runner import Runner
 from xnnlower.support.errors import failing_as
 from xnnlower.support.report import Progress
 
@@ -38,7 +39,7 @@ def first_divergence(
     arguments: Sequence[Any],
     tolerance: float,
     new_partitioner: Callable[[], Partitioner],
-    process: StockProcess,
+    process: StockProcess | Runner,
     progress: Progress,
 ) -> Divergence | None:
     """None if every part of the program agrees with eager."""

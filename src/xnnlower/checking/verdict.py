@@ -1,7 +1,6 @@
 """Compares a .pte with eager PyTorch, on ExecuTorch's runtime set up as on a phone."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from xnnlower.checking.building import Prepared, to_bytes, to_edge
@@ -9,9 +8,9 @@ from xnnlower.checking.comparing import Check, check, compare, default_tolerance
 from xnnlower.checking.divergence import Divergence, first_divergence
 from xnnlower.loading.programs import run_eagerly
 from xnnlower.loading.sizes import at_other_sizes, shapes_of
-from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.stock import runtime as stock_runtime
 from xnnlower.stock.process import StockProcess
+from xnnlower.stock.runner import Runner
 from xnnlower.support.errors import ToolError, failing_as, one_line
 from xnnlower.support.files import FilePath
 from xnnlower.support.report import Progress, Report
@@ -41,13 +40,13 @@ def verify_prepared(
     prepared: Prepared,
     pte: FilePath | bytes,
     tolerance: float | None,
-    new_partitioner: Callable[[], XnnpackPartitioner],
     process: StockProcess,
     progress: Progress,
+    emulator: Runner | None = None,
 ) -> Verification:
-    """`pte` is bytes if it was just lowered with `new_partitioner`, and a path if its origin is unknown."""
+    """`pte` is bytes if it was just lowered, and a path if its origin is unknown."""
     progress("Checking against eager")
-    program, notes = prepared.program, prepared.notes
+    program, notes, new_partitioner = prepared.program, prepared.notes, prepared.new_partitioner
     if stock_runtime.core_library() is None:
         notes.append("This executorch wheel can't turn on the weight cache, so the check is less like a phone.")
     runs = _eager_runs(prepared)
@@ -58,33 +57,44 @@ def verify_prepared(
     is_int8 = prepared.scheme in ("static", "dynamic")
     # Two right int8 runs round activations differently, and so are about as far apart as each is from float.
     rounding = 2 * quantization_error if quantization_error and is_int8 else 0.0
-    allowed = max(default_tolerance(program), min(rounding, QUANTIZED_AGAINST_FLOAT))
+    allowed = max(default_tolerance(program, prepared.precision), min(rounding, QUANTIZED_AGAINST_FLOAT))
     max_noise = _MAX_NOISE
     if tolerance is not None:
         allowed, max_noise = tolerance, 0.0
 
-    def judge(file: FilePath | bytes, run: _EagerRun) -> Check:
-        outcome = check(process, file, run.arguments, run.expected, allowed, run.unquantized if is_int8 else None)
+    def judge(file: FilePath | bytes, run: _EagerRun, emulator: Runner | None) -> Check:
+        outcome = check(
+            emulator or process, file, run.arguments, run.expected, allowed, run.unquantized if is_int8 else None
+        )
         is_excused = outcome.noise is not None and outcome.noise < max_noise
-        return dataclasses.replace(outcome, problem="") if is_excused else outcome
+        problem = "" if is_excused else outcome.problem
+        return dataclasses.replace(outcome, problem=problem, emulated=emulator.emulated if emulator else "")
 
-    def passes_afresh(run: _EagerRun) -> bool:
+    def passes_afresh(run: _EagerRun, emulator: Runner | None) -> bool:
         progress("Lowering the model afresh")
-        return not judge(to_bytes(to_edge(program, new_partitioner())), run).problem
+        return not judge(to_bytes(to_edge(program, new_partitioner())), run, emulator).problem
 
-    checks = [judge(pte, run) for run in runs]
+    trials: list[tuple[_EagerRun, Runner | None]] = [(run, None) for run in runs]
+    checks = [judge(pte, *trial) for trial in trials]
+    if emulator:
+        progress(f"Checking on an emulated {emulator.emulated}")
+        trials += [(run, emulator) for run in runs]
+        checks += [judge(pte, run, emulator) for run in runs]
     passed = not any(outcome.problem for outcome in checks)
-    faulty = [run for run, outcome in zip(runs, checks, strict=True) if outcome.problem and outcome.noise is None]
+    faulty = [trial for trial, each in zip(trials, checks, strict=True) if each.problem and each.noise is None]
     divergence = None
     if faulty:
         try:
-            if not isinstance(pte, bytes) and passes_afresh(faulty[0]):
+            if not isinstance(pte, bytes) and passes_afresh(*faulty[0]):
                 notes.append(
                     "A fresh lowering of the model passes, so no node is at fault: the file was made from "
                     "other weights, with other options or by another partitioner."
                 )
             else:
-                divergence = first_divergence(program, faulty[0].arguments, allowed, new_partitioner, process, progress)
+                run, runner = faulty[0]
+                divergence = first_divergence(
+                    program, run.arguments, allowed, new_partitioner, runner or process, progress
+                )
         except ToolError as error:
             notes.append(f"The search for the first node that diverges stopped: {error}")
         if divergence and rounding > allowed:

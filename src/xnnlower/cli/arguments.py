@@ -102,11 +102,21 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file (default: 1.4.1)"
     )
     parser.add_argument(
+        "--precision",
+        choices=("fp32", "fp16"),
+        help="fp16 runs a float32 model mostly in float16, which changes its results (default: fp32)",
+    )
+    parser.add_argument(
+        "--keep-float32", nargs="+", metavar="MODULE", help="modules that --precision fp16 leaves alone"
+    )
+    parser.add_argument(
         "--quantize",
         choices=("static", "dynamic", "int4"),
         help="int8 weights with static or dynamic int8 activations, or int4 weights in linear layers",
     )
-    parser.add_argument("--calibration", nargs="+", metavar="FILE", help=".npy or .npz files for --quantize static")
+    parser.add_argument(
+        "--calibration", nargs="+", metavar="FILE", help=".npy or .npz files for --quantize static or --precision fp16"
+    )
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
@@ -121,7 +131,9 @@ def _add_pte(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_tuning(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tune", action="store_true", help="choose among kernels by timing them on this machine")
+    parser.add_argument("--tune", action="store_true", help="choose among kernels by timing them")
+    parser.add_argument("--device", metavar="RUNNER", help="time on a phone, through adb and this executor_runner")
+    parser.add_argument("--serial", help="the phone to use, if several are connected")
     parser.add_argument("--threads", type=count, metavar="N", help="threads that the model will run on (default: 1)")
 
 

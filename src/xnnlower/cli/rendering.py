@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # Importing the reports would import torch.
     from xnnlower.checking.verdict import Verification
     from xnnlower.serialization.requirements import Requirements
     from xnnlower.support.report import Report
-    from xnnlower.tools.benchmarking import Benchmark
+    from xnnlower.tools.benchmarking import Benchmark, Contestant
     from xnnlower.tools.inspecting import Argument, Inspection, MethodContents
     from xnnlower.tools.llm_timing import LlmBenchmark
     from xnnlower.tools.lowering import Lowering
@@ -30,6 +30,7 @@ Parts = Iterator[RenderableType]
 
 _ROWS = 12
 _NUMERIC_COLUMNS = {"#", "ms", "Share", "GFLOP/s", "Count", "Size", "Delegates", "Outside", "Error", "Time"}
+_NUMERIC_COLUMNS |= {"Instructions", "Load, heap", "Load, mmap"}
 
 
 def render(report: Report, every_row: bool) -> Parts:
@@ -116,7 +117,13 @@ def requirements(needs: Requirements | None) -> Parts:
 
 def _verification(report: Verification) -> Parts:
     rows = [(_shapes(check.input_shapes), _error(check.error), check.problem or "ok") for check in report.checks]
-    yield from table("", ("Inputs", "Error", "Result"), rows)
+    if any(check.emulated for check in report.checks):
+        cpus = (f"emulated {check.emulated}" if check.emulated else "this one" for check in report.checks)
+        yield from table(
+            "", ("CPU", "Inputs", "Error", "Result"), [(cpu, *row) for cpu, row in zip(cpus, rows, strict=True)]
+        )
+    else:
+        yield from table("", ("Inputs", "Error", "Result"), rows)
     yield from _verdict(report)
     if node := report.divergence:
         module = f" in {node.module}" if node.module else ""
@@ -128,7 +135,8 @@ def _verification(report: Verification) -> Parts:
 
 def _verdict(report: Verification) -> Parts:
     if report.passed:
-        sizes = f" at {len(report.checks)} sizes" if len(report.checks) > 1 else ""
+        count = sum(not check.emulated for check in report.checks)
+        sizes = f" at {count} sizes" if count > 1 else ""
         worst = _error(max(check.error for check in report.checks))
         if any(check.noise is not None for check in report.checks):
             reason = "but the file is about as close to the float model as PyTorch's quantized model is"
@@ -144,20 +152,24 @@ def _verdict(report: Verification) -> Parts:
 
 def _benchmark(report: Benchmark) -> Parts:
     ours = report.contestants[0].milliseconds
-    rows = [
-        (
-            entry.name,
-            "failed" if entry.milliseconds is None else f"{entry.milliseconds:.3f}",
-            f"{entry.milliseconds / ours:.2f}x" if ours and entry.milliseconds else "",
-            "" if entry.bytes is None else file_size(entry.bytes),
-            "" if entry.delegates is None else entry.delegates,
-            "" if entry.operators_outside is None else entry.operators_outside,
-            "" if entry.error is None else _error(entry.error),
-        )
-        for entry in report.contestants
-    ]
-    yield text(f"Median times on {counted(report.threads, 'thread')}", "bold")
-    yield from table("", ("", "ms", "Time", "Size", "Delegates", "Outside", "Error"), rows)
+    columns: dict[str, Callable[[Contestant], object]] = {
+        "": lambda entry: entry.name,
+        "ms": lambda entry: "failed" if entry.milliseconds is None else f"{entry.milliseconds:.3f}",
+        "Time": lambda entry: f"{entry.milliseconds / ours:.2f}x" if ours and entry.milliseconds else None,
+        "Instructions": lambda entry: entry.instructions and f"{entry.instructions:,}",
+        "Size": lambda entry: entry.bytes and file_size(entry.bytes),
+        "Load, heap": lambda entry: entry.load_peaks and file_size(entry.load_peaks["heap"]),
+        "Load, mmap": lambda entry: entry.load_peaks and file_size(entry.load_peaks["mmap"]),
+        "Delegates": lambda entry: entry.delegates,
+        "Outside": lambda entry: entry.operators_outside,
+        "Error": lambda entry: None if entry.error is None else _error(entry.error),
+    }
+    cells = {name: list(map(cell, report.contestants)) for name, cell in columns.items()}
+    shown = {name: ["" if x is None else x for x in column] for name, column in cells.items() if set(column) != {None}}
+    place = f" of {report.device}" if report.device else ""
+    counts = f". Instructions and errors on an emulated {report.emulated}" if report.emulated else ""
+    yield text(f"Median times on {counted(report.threads, 'thread')}{place}{counts}", "bold")
+    yield from table("", list(shown), list(zip(*shown.values(), strict=True)))
     for entry in report.contestants:
         if entry.failure:
             yield text(f"{entry.name}: {entry.failure}", "red")

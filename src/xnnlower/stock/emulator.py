@@ -11,8 +11,11 @@ from pathlib import Path
 import platformdirs
 from packaging.version import Version
 
+from xnnlower.serialization.pte import read_pte
+from xnnlower.serialization.requirements import LLM_KERNELS
 from xnnlower.stock.runner import SOURCE, Runner, compiled, linked_with, run_step
 from xnnlower.support.errors import ToolError
+from xnnlower.support.files import FilePath
 from xnnlower.support.report import Progress, no_progress
 
 # QEMU's CPU for each Arm target. `max` has all that the installed QEMU can emulate: in 7.2, i8mm but no SME2.
@@ -21,7 +24,7 @@ QEMU, CROSS_COMPILER = "qemu-aarch64", "aarch64-linux-gnu-g++"
 NOT_A_TIME = "A count of instructions is not a time: it sees neither caches nor how long an instruction takes."
 
 
-def emulator(cpu: str, progress: Progress = no_progress, source: Path = SOURCE) -> Runner:
+def emulator(cpu: str, progress: Progress = no_progress) -> Runner:
     """The first use downloads ExecuTorch's aarch64 wheel and builds the runner. Raises ToolError."""
     if missing := [program for program in (QEMU, CROSS_COMPILER, "cc") if not shutil.which(program)]:
         packages = "qemu-user, g++-aarch64-linux-gnu and gcc"
@@ -30,16 +33,17 @@ def emulator(cpu: str, progress: Progress = no_progress, source: Path = SOURCE) 
     package = unpacked_wheel(version, "manylinux_2_28_aarch64", progress)
     loader = run_step("finding Arm's C library", [CROSS_COMPILER, "-print-file-name=ld-linux-aarch64.so.1"])
     system = Path(loader.strip()).resolve().parents[1]
-    return Runner(
-        [QEMU, "-cpu", cpu, "-L", system, "-plugin", _counter(), linked_with(package, CROSS_COMPILER, source)]
-    )
+    runner = linked_with(package, CROSS_COMPILER)
+    return Runner([QEMU, "-cpu", cpu, "-L", system, "-plugin", _counter(), runner], cpu)
 
 
-def emulator_for(target: str, notes: list[str], progress: Progress) -> Runner | None:
+def emulator_for(target: str, pte: FilePath | bytes, notes: list[str], progress: Progress) -> Runner | None:
     """None for a target that is not Arm, and, with a note, if there is no emulator."""
     if target not in CPUS:
         return None
     try:
+        if any(name.startswith(LLM_KERNELS) for method in read_pte(pte).methods.values() for name in method.operators):
+            raise ToolError("the emulator has no kernels for language models")
         return emulator(CPUS[target], progress)
     except ToolError as error:
         notes.append(f"The file ran on this CPU only, and not on an emulated {target}: {error}.")

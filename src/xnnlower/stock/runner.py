@@ -28,7 +28,7 @@ from xnnlower.support.files import FilePath
 SOURCE = Path(__file__).with_name("runner.cpp")
 _LIBRARIES = ("", "_backend_xnnpack", "_kernels_optimized", "_kernels_quantized", "_threadpool")
 _NONE, _TENSOR, _INT, _DOUBLE, _BOOL = range(5)
-_SCALAR_TYPES = {name: number for number, (name, _) in DTYPES.items()}
+SCALAR_TYPES = {name: number for number, (name, _) in DTYPES.items()}
 _FAILURES = {10: "failed (the file does not load)", 11: "failed (a call did not succeed)"}
 
 
@@ -43,6 +43,7 @@ class Outcome:
 @dataclasses.dataclass(frozen=True)
 class Runner:
     command: Sequence[FilePath]
+    emulated: str = ""  # QEMU's name for the CPU.
 
     def run(self, pte: FilePath | bytes, arguments: Sequence[Any], method: str = "forward") -> list[Any]:
         """As `StockProcess.run`."""
@@ -82,11 +83,11 @@ def compiler_options(package: Path) -> list[str]:
     return ["-std=c++17", "-w", *definitions, f"-I{headers}", f"-I{headers}/executorch/runtime/core/portable_type/c10"]
 
 
-def linked_with(package: Path, compiler: str, source: Path = SOURCE) -> Path:
+def linked_with(package: Path, compiler: str) -> Path:
     """The runner for the `executorch` folder of a Linux wheel, from version 1.5 on."""
     libraries = [f"-lexecutorch{name}" for name in _LIBRARIES]
     linking = [f"-L{package}/lib", f"-Wl,-rpath,{package}/lib", "-Wl,--no-as-needed", *libraries]
-    return compiled(source, compiler, [*compiler_options(package), *linking], package / "lib/libexecutorch.so")
+    return compiled(SOURCE, compiler, [*compiler_options(package), *linking], package / "lib/libexecutorch.so")
 
 
 def compiled(source: Path, compiler: str, options: Sequence[str], *dependencies: Path) -> Path:
@@ -122,7 +123,7 @@ def _packed(arguments: Sequence[Any], expected: Sequence[ProgramValue]) -> bytes
     for given, value in zip(arguments, expected, strict=True):
         if isinstance(value, Tensor):
             data = in_memory_order(given, value)
-            words = _TENSOR, _SCALAR_TYPES[given.dtype.name], given.ndim, *given.shape, *value.dim_order, len(data)
+            words = _TENSOR, SCALAR_TYPES[given.dtype.name], given.ndim, *given.shape, *value.dim_order, len(data)
             parts += [np.array(words, "<i8").tobytes(), data]
         elif isinstance(given, float):
             parts.append(struct.pack("<qd", _DOUBLE, given))

@@ -1,8 +1,9 @@
 """`xnnlower explain`."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from xnnlower.checking.building import partitioners, prepare
+from xnnlower.checking.building import prepare
 from xnnlower.checking.coverage import Explanation, lower_and_explain
 from xnnlower.loading.models import ModelSource
 from xnnlower.support.arrays import Inputs
@@ -15,12 +16,23 @@ def explain(
     *,
     target: str = "any",
     runtime: str | None = None,
+    precision: str = "fp32",
+    keep_float32: Sequence[str] = (),
     quantize: str | None = None,
     calibration: Any = None,
     progress: Progress = no_progress,
 ) -> Explanation:
     """Lower the model in memory, and report on every operator that stays outside the delegates."""
-    new_partitioner = partitioners(target=target, runtime=runtime)
-    prepared = prepare(model, inputs, quantize, calibration, progress)
+    prepared = prepare(
+        model,
+        inputs,
+        quantize,
+        calibration,
+        progress,
+        target=target,
+        runtime=runtime,
+        precision=precision,
+        keep_float32=keep_float32,
+    )
     progress("Lowering")
-    return lower_and_explain(prepared, new_partitioner())[1]
+    return lower_and_explain(prepared)[1]

@@ -1,19 +1,24 @@
 """`xnnlower verify`."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from xnnlower.checking.building import Prepared, partitioners, prepare, to_bytes, to_edge
+import torch
+
+from xnnlower.checking.building import Prepared, prepare, to_bytes, to_edge
+from xnnlower.checking.comparing import TOLERANCES, default_tolerance
 from xnnlower.checking.verdict import QUANTIZED_AGAINST_FLOAT, Verification, verify_prepared
 from xnnlower.loading.models import ModelSource
 from xnnlower.loading.programs import is_quantized
 from xnnlower.loading.pte_files import Signature, reading_files
 from xnnlower.serialization.pte import read_pte
+from xnnlower.stock.emulator import emulator_for
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath
 from xnnlower.support.report import Progress, no_progress
-from xnnlower.tools.inspecting import inspect
+from xnnlower.tools.inspecting import Inspection, inspect
 
 
 def verify(
@@ -23,28 +28,54 @@ def verify(
     *,
     target: str = "any",
     runtime: str | None = None,
+    precision: str = "fp32",
+    keep_float32: Sequence[str] = (),
     quantize: str | None = None,
     calibration: Any = None,
     tolerance: float | None = None,
     progress: Progress = no_progress,
 ) -> Verification:
     """Check `pte` against the model, or else a fresh lowering. A mismatch or a crash is a result, not an error."""
-    new_partitioner = partitioners(target=target, runtime=runtime)
-    has_quantized_weights = pte is not None and any(weight.datatype.startswith("q") for weight in inspect(pte).weights)
+    datatypes = set() if pte is None else _datatypes(inspect(pte))
     with StockProcess() as process:
-        prepared = prepare(model, inputs, quantize, calibration, progress)
+        prepared = prepare(
+            model,
+            inputs,
+            quantize,
+            calibration,
+            progress,
+            target=target,
+            runtime=runtime,
+            precision=precision,
+            keep_float32=keep_float32,
+        )
         if pte is None:
             progress("Lowering")
-            lowered = to_bytes(to_edge(prepared.program, new_partitioner()))
-            return verify_prepared(prepared, lowered, tolerance, new_partitioner, process, progress)
-        _check_same_inputs(prepared, pte)
-        if has_quantized_weights and not is_quantized(prepared.program) and tolerance is None:
-            tolerance = QUANTIZED_AGAINST_FLOAT
-            prepared.notes.append(
-                "The file is quantized and the model is not, so the error includes that of quantization. "
-                "For a closer check, repeat the --quantize and --calibration that made the file."
-            )
-        return verify_prepared(prepared, pte, tolerance, new_partitioner, process, progress)
+        else:
+            _check_same_inputs(prepared, pte)
+            tolerance = _tolerance_for(datatypes, prepared) if tolerance is None else tolerance
+        file = pte or to_bytes(to_edge(prepared.program, prepared.new_partitioner()))
+        emulator = emulator_for(target, file, prepared.notes, progress)
+        return verify_prepared(prepared, file, tolerance, process, progress, emulator)
+
+
+def _datatypes(contents: Inspection) -> set[str]:
+    nodes = (node for method in contents.methods for delegate in method.delegates for node in delegate.nodes)
+    return {weight.datatype for weight in contents.weights} | ({node.datatype for node in nodes} & {"fp16"})
+
+
+def _tolerance_for(datatypes: set[str], prepared: Prepared) -> float | None:
+    """For a file that is coarser than the model and the options say."""
+    if any(datatype.startswith("q") for datatype in datatypes) and not is_quantized(prepared.program):
+        prepared.notes.append(
+            "The file is quantized and the model is not, so the error includes that of quantization. "
+            "For a closer check, repeat the --quantize and --calibration that made the file."
+        )
+        return QUANTIZED_AGAINST_FLOAT
+    if "fp16" in datatypes and default_tolerance(prepared.program, prepared.precision) < TOLERANCES[torch.float16]:
+        prepared.notes.append("The file uses float16 and the model does not, as after --precision fp16.")
+        return default_tolerance(prepared.program, "fp16")
+    return None
 
 
 def _check_same_inputs(prepared: Prepared, pte: FilePath) -> None:

@@ -1,0 +1,132 @@
+"""Finds the modules that must stay in float32 under `precision="fp16"`, by running the model in eager."""
+
+import bisect
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from xnnlower.backend.reading.calls import module_of, name_of
+from xnnlower.loading.programs import as_tensors, flat_module, is_quantized
+from xnnlower.runtime.accuracy import relative_error
+from xnnlower.support.errors import ToolError
+from xnnlower.support.report import Progress
+
+_HALF = torch.finfo(torch.float16)
+# Other inputs will reach further than these did, and so may a sum on its way.
+_LARGEST = _HALF.max / 4
+_MASK = -1e9  # And below. The backend keeps masks in float32 by itself.
+# What rounding the layers' operands and results may cost. Arm's float16 sums add about as much again.
+_ALLOWED_ERROR = 1e-2
+_ATTENTION = "aten.scaled_dot_product_attention"
+_LAYERS = ("aten.linear", "aten.conv", "aten.addmm", "aten.mm", "aten.bmm", "aten.matmul", "aten.einsum", _ATTENTION)
+_SAMPLES_FOR_LOSS = 4
+
+
+def fragile_modules(
+    program: ExportedProgram, samples: Sequence[list[Any]], kept: Collection[str], notes: list[str], progress: Progress
+) -> list[str]:
+    """`kept`, then the modules whose values near float16's limit, then as few as needed of those that lose most."""
+    modules = {module_of(node) for node in program.graph.nodes}
+    if unknown := [name for name in kept if not any(_is_within(module, [name]) for module in modules)]:
+        raise ToolError(f"the model has no module {unknown[0]} to keep in float32")
+    progress(f"Trying float16 on {len(samples)} sample(s)")
+    overflowing: dict[str, None] = {}
+    exact = []
+    for sample in samples:
+        survey = _Survey(program)
+        exact.append(survey.results(sample))
+        overflowing |= survey.overflowing
+    found = [name for name in overflowing if not _is_within(name, kept)]
+    _note(notes, found, "whose values come near the largest of float16")
+    spared = [*kept, *found]
+    layers = [name for name in survey.layers if not _is_within(name, spared)]
+
+    def error(is_rounded: Callable[[str], bool], count: int = _SAMPLES_FOR_LOSS) -> float:
+        runs = (_Rounding(program, is_rounded).results(sample) for sample in samples[:count])
+        pairs = (pair for run, wanted in zip(runs, exact, strict=False) for pair in zip(run, wanted, strict=True))
+        return max((relative_error(*pair) for pair in pairs), default=0.0)
+
+    def is_close_without(modules: Sequence[str]) -> bool:
+        return error(lambda name: not _is_within(name, [*spared, *modules])) <= _ALLOWED_ERROR
+
+    # Any change to a quantized model flips roundings in it, which would hide what each layer loses.
+    if is_quantized(program) or is_close_without([]):
+        return spared
+    progress(f"Ranking {len(layers)} layers by what float16 loses in them")
+    layers.sort(key=lambda layer: -error(layer.__eq__, count=1))
+    lossy = layers[: bisect.bisect_left(range(len(layers)), True, key=lambda count: is_close_without(layers[:count]))]
+    _note(notes, lossy, "which lose most in float16")
+    return [*spared, *lossy]
+
+
+def _is_within(name: str, modules: Collection[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
+def _note(notes: list[str], modules: Sequence[str], reason: str) -> None:
+    if modules:
+        notes.append(f"Kept in float32 the modules {reason}: {', '.join(name or '(top level)' for name in modules)}.")
+
+
+def _is_float32(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype is torch.float32
+
+
+class _Run(fx.Interpreter):
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__(flat_module(program))
+        self._program = program
+
+    @torch.no_grad()
+    def results(self, sample: list[Any]) -> list[np.ndarray]:
+        outputs = pytree.tree_leaves(self.run(*as_tensors(self._program, sample)))
+        return [output.numpy(force=True) for output in outputs if _is_float32(output)]
+
+
+class _Survey(_Run):
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__(program)
+        self.layers: dict[str, None] = {}
+        self.overflowing: dict[str, None] = {}
+        self._large: set[fx.Node] = set()
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        values = [result]
+        if name_of(node).startswith(_ATTENTION):
+            query, key = self.fetch_args_kwargs_from_env(node)[0][:2]
+            # No score exceeds the product of the longest two.
+            values.append(query.norm(dim=-1).max() * key.norm(dim=-1).max() / math.sqrt(query.shape[-1]))
+        if any(_is_float32(x) and ((x > _LARGEST) | ((x < -_LARGEST) & (x > _MASK))).any() for x in values):
+            self._large.add(node)
+        if name_of(node).startswith(_LAYERS):
+            self.layers[module_of(node)] = None
+        if node.op == "call_function" and not self._large.isdisjoint([node, *node.all_input_nodes]):
+            self.overflowing[module_of(node)] = None
+        return result
+
+
+class _Rounding(_Run):
+    """Rounds the operands and result of each layer in the chosen modules."""
+
+    def __init__(self, program: ExportedProgram, is_rounded: Callable[[str], bool]) -> None:
+        super().__init__(program)
+        self._is_rounded = is_rounded
+
+    def run_node(self, node: fx.Node) -> Any:
+        if not (name_of(node).startswith(_LAYERS) and callable(node.target) and self._is_rounded(module_of(node))):
+            return super().run_node(node)
+        args, kwargs = pytree.tree_map_only(_is_float32, _rounded, self.fetch_args_kwargs_from_env(node))
+        return pytree.tree_map_only(_is_float32, _rounded, node.target(*args, **kwargs))
+
+
+def _rounded(values: torch.Tensor) -> torch.Tensor:
+    """As on Arm, which takes denormals for zero."""
+    half = torch.where(values.abs() < _HALF.tiny, 0, values.half().float())
+    return torch.where(values <= _MASK, values, half)
