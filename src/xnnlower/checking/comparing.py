@@ -19,7 +19,7 @@ from xnnlower.stock.runner import Runner
 from xnnlower.support.files import FilePath
 
 _QUANTIZED_TOLERANCE = 5e-2
-_MIXED_TOLERANCE = 3e-2  # Arm sums in float16, and eager does not even round to it.
+MIXED_TOLERANCE = 3e-2  # Arm sums in float16, and eager does not even round to it.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _NOISE_SPREAD = 1.2  # How much further from the float model one right int8 run may be than another.
 
@@ -34,6 +34,8 @@ class Check:
     # For an error over the tolerance that int8 rounding explains: the file's distance from the float model.
     noise: float | None = None
     emulated: str = ""  # QEMU's name for the CPU, if it was not this machine's.
+    method: str = "forward"
+    call: int = 0  # Its number in a series of calls that checks state. 0 is a call on a fresh load.
 
 
 def default_tolerance(program: ExportedProgram, precision: str = "fp32") -> float:
@@ -41,7 +43,7 @@ def default_tolerance(program: ExportedProgram, precision: str = "fp32") -> floa
     if is_quantized(program):
         return _QUANTIZED_TOLERANCE
     dtypes = {tensor.dtype for node in all_nodes(program.graph_module) for tensor in tensors_of(node)}
-    least = _MIXED_TOLERANCE if precision == "fp16" else TOLERANCES[torch.float32]
+    least = MIXED_TOLERANCE if precision == "fp16" else TOLERANCES[torch.float32]
     return max([least, *(TOLERANCES.get(dtype, 0.0) for dtype in dtypes)])
 
 
@@ -52,17 +54,18 @@ def check(
     expected: Sequence[Any],
     tolerance: float,
     unquantized: Sequence[Any] | None = None,
+    method: str = "forward",
 ) -> Check:
     """`unquantized` are the float model's results, if `expected` are those of its int8 form."""
     try:
-        results = process.run(pte, arguments)
+        results = process.run(pte, arguments, method)
     except RuntimeFailure as failure:
-        return Check(shapes_of(arguments), math.inf, str(failure))
+        return Check(shapes_of(arguments), math.inf, str(failure), method=method)
     error, problem = compare(results, expected, tolerance)
     noise = None
     if problem and math.isfinite(error) and unquantized is not None:
         noise = rounding_noise(_outputs(results, len(expected)), expected, unquantized, tolerance)
-    return Check(shapes_of(arguments), error, problem, noise)
+    return Check(shapes_of(arguments), error, problem, noise, method=method)
 
 
 def compare(results: Sequence[Any], expected: Sequence[Any], tolerance: float) -> tuple[float, str]:

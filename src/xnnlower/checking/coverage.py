@@ -15,9 +15,10 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 from torchgen.model import SchemaKind
 
-from xnnlower.backend.reading.calls import target_of, tensors_of, value_of
+from xnnlower.backend.reading.calls import name_of, target_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.checking.building import Prepared, to_bytes, to_edge
+from xnnlower.checking.building import to_bytes, to_edge
+from xnnlower.checking.preparing import Prepared
 from xnnlower.loading.programs import all_nodes
 from xnnlower.partitioner.report import Refusal
 from xnnlower.serialization.pte import read_pte
@@ -25,6 +26,10 @@ from xnnlower.serialization.requirements import LLM_KERNELS, Requirements, requi
 from xnnlower.stock import runtime as stock_runtime
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import Report
+
+# Nanoseconds on one core, to an order of magnitude. Most of ExecuTorch's own kernels take an element at a time.
+_ELEMENT_OUTSIDE, _FLOP_OUTSIDE, _ELEMENT_INSIDE, _FLOP_INSIDE = 3.0, 0.5, 0.2, 0.02
+_SELECTIONS = ("aten.embedding", "aten.index", "aten.gather", "aten.slice", "aten.select")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +41,7 @@ class RefusalGroup:
     advice: str
     has_kernel: bool  # If not, loading the file fails with error 0x14.
     nodes: list[Refusal]
+    time_share: float = 0.0  # A rough estimate, from the sizes of the tensors. `profile` measures it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Explanation(Report):
     delegated_operators: int
     flops: int  # Of products and convolutions, as torch counts them, at the example's sizes.
     delegated_flops: int
-    refusals: list[RefusalGroup]  # Those with no kernel first, then the largest groups.
+    refusals: list[RefusalGroup]  # Those with no kernel first, then those that cost most time.
     missing_kernels: list[str]
     requirements: Requirements | None = None  # None if no file could be made.
 
@@ -57,14 +63,17 @@ class Explanation(Report):
 def lower_and_explain(prepared: Prepared) -> tuple[bytes | None, Explanation]:
     """There are no bytes if an operator lacks even the schema that a kernel would have."""
     partitioner = prepared.new_partitioner()
-    edge = to_edge(prepared.program, partitioner)
-    delegates = _delegates(edge)
+    edge = to_edge(prepared.programs, partitioner)
+    modules = [edge.exported_program(name).graph_module for name in prepared.programs]
+    delegates = [part for module in modules for part in module.modules() if isinstance(part, LoweredBackendModule)]
     inside = [_operators(all_nodes(delegate.original_module.graph_module)) for delegate in delegates]
-    delegated_flops = 0
+    computed = []
     for delegate, nodes in zip(delegates, inside, strict=True):
         folded = Constants(delegate.original_module)
-        delegated_flops += sum(_flops(node) for node in nodes if node not in folded)
-    outside = _operators(all_nodes(edge.exported_program().graph_module))
+        computed += [node for node in nodes if node not in folded]
+    delegated_flops = sum(map(_flops, computed))
+    outside = [node for module in modules for node in _operators(all_nodes(module))]
+    shares = _time_shares(outside, computed, delegated_flops)
     pte, missing = _bytes_and_missing_kernels(edge, outside)
     return pte, Explanation(
         delegates=len(delegates),
@@ -72,16 +81,26 @@ def lower_and_explain(prepared: Prepared) -> tuple[bytes | None, Explanation]:
         delegated_operators=sum(map(len, inside)),
         flops=delegated_flops + sum(map(_flops, outside)),
         delegated_flops=delegated_flops,
-        refusals=_grouped(partitioner.report, missing),
+        refusals=_grouped(partitioner.report, missing, shares),
         missing_kernels=missing,
         requirements=None if pte is None else requirements_of(read_pte(pte)),
         notes=prepared.notes,
     )
 
 
-def _delegates(edge: EdgeProgramManager) -> list[LoweredBackendModule]:
-    modules = edge.exported_program().graph_module.modules()
-    return [module for module in modules if isinstance(module, LoweredBackendModule)]
+def _time_shares(outside: list[fx.Node], inside: list[fx.Node], delegated_flops: int) -> dict[str, float]:
+    """By the name of each node outside."""
+    costs: dict[str, float] = collections.defaultdict(float)
+    for node in outside:
+        # A lookup or a slice reads only what it writes.
+        touched = [node] if name_of(node).startswith(_SELECTIONS) else [node, *node.all_input_nodes]
+        costs[node.name] += _ELEMENT_OUTSIDE * max(map(_elements, touched)) + _FLOP_OUTSIDE * _flops(node)
+    total = sum(costs.values()) + _ELEMENT_INSIDE * sum(map(_elements, inside)) + _FLOP_INSIDE * delegated_flops
+    return {name: cost / total for name, cost in costs.items() if cost}
+
+
+def _elements(node: fx.Node) -> int:
+    return sum(_without_data(tensor).numel() for tensor in tensors_of(node))
 
 
 def _operators(nodes: Iterable[fx.Node]) -> list[fx.Node]:
@@ -125,14 +144,21 @@ def _lacks_out_variant(target: torch._ops.OpOverload) -> bool:
     return True
 
 
-def _grouped(refusals: list[Refusal], missing_kernels: list[str]) -> list[RefusalGroup]:
+def _grouped(refusals: list[Refusal], missing_kernels: list[str], shares: dict[str, float]) -> list[RefusalGroup]:
     # A kernel is called aten::name.out, and the operator that it serves aten.name.overload.
     without_kernel = {kernel.partition(".")[0].replace("::", ".") for kernel in missing_kernels}
     members = collections.defaultdict(list)
     for refusal in refusals:
         members[refusal.op, refusal.reason, refusal.advice].append(refusal)
     groups = [
-        RefusalGroup(op, reason, advice, op.rpartition(".")[0] not in without_kernel, nodes)
+        RefusalGroup(
+            op,
+            reason,
+            advice,
+            op.rpartition(".")[0] not in without_kernel,
+            nodes,
+            sum(shares.get(name, 0) for name in {each.node for each in nodes}),
+        )
         for (op, reason, advice), nodes in members.items()
     ]
-    return sorted(groups, key=lambda group: (group.has_kernel, -len(group.nodes)))
+    return sorted(groups, key=lambda group: (group.has_kernel, -group.time_share, -len(group.nodes)))

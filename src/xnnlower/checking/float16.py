@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,13 +28,17 @@ _LAYERS = ("aten.linear", "aten.conv", "aten.addmm", "aten.mm", "aten.bmm", "ate
 _SAMPLES_FOR_LOSS = 4
 
 
+def check_module_names(names: Iterable[str], programs: Iterable[ExportedProgram]) -> None:
+    modules = {module_of(node) for program in programs for node in program.graph.nodes}
+    for name in names:
+        if not any(_is_within(module, [name]) for module in modules):
+            raise ToolError(f"the model has no module {name} to keep in float32")
+
+
 def fragile_modules(
     program: ExportedProgram, samples: Sequence[list[Any]], kept: Collection[str], notes: list[str], progress: Progress
 ) -> list[str]:
     """`kept`, then the modules whose values near float16's limit, then as few as needed of those that lose most."""
-    modules = {module_of(node) for node in program.graph.nodes}
-    if unknown := [name for name in kept if not any(_is_within(module, [name]) for module in modules)]:
-        raise ToolError(f"the model has no module {unknown[0]} to keep in float32")
     progress(f"Trying float16 on {len(samples)} sample(s)")
     overflowing: dict[str, None] = {}
     exact = []

@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any
 
-from xnnlower.checking.building import Prepared, to_bytes, to_edge
+from xnnlower.checking.building import to_bytes, to_edge
 from xnnlower.checking.comparing import Check, check, compare, default_tolerance
 from xnnlower.checking.divergence import Divergence, first_divergence
+from xnnlower.checking.preparing import Prepared
+from xnnlower.checking.sequences import check_sequence
 from xnnlower.loading.programs import run_eagerly
 from xnnlower.loading.sizes import at_other_sizes, shapes_of
 from xnnlower.stock import runtime as stock_runtime
@@ -46,10 +48,38 @@ def verify_prepared(
 ) -> Verification:
     """`pte` is bytes if it was just lowered, and a path if its origin is unknown."""
     progress("Checking against eager")
-    program, notes, new_partitioner = prepared.program, prepared.notes, prepared.new_partitioner
     if stock_runtime.core_library() is None:
-        notes.append("This executorch wheel can't turn on the weight cache, so the check is less like a phone.")
-    runs = _eager_runs(prepared)
+        prepared.notes.append(
+            "This executorch wheel can't turn on the weight cache, so the check is less like a phone."
+        )
+    parts = {
+        name: _verify_method(prepared, name, pte, tolerance, process, progress, emulator) for name in prepared.programs
+    }
+    checks = [each for part in parts.values() for each in part.checks]
+    # Where rounding had to excuse a first call, later ones would tell nothing.
+    if not any(each.problem or each.noise is not None for each in checks):
+        checks += check_sequence(prepared, pte, {name: part.tolerance for name, part in parts.items()}, process)
+    return Verification(
+        passed=not any(each.problem for each in checks),
+        tolerance=max(part.tolerance for part in parts.values()),
+        checks=checks,
+        divergence=next((part.divergence for part in parts.values() if part.divergence), None),
+        quantization_error=max(part.quantization_error or 0.0 for part in parts.values()) if prepared.scheme else None,
+        notes=prepared.notes,
+    )
+
+
+def _verify_method(
+    prepared: Prepared,
+    method: str,
+    pte: FilePath | bytes,
+    tolerance: float | None,
+    process: StockProcess,
+    progress: Progress,
+    emulator: Runner | None,
+) -> Verification:
+    program, notes, new_partitioner = prepared.programs[method], prepared.notes, prepared.new_partitioner
+    runs = _eager_runs(prepared, method)
     quantization_error = None
     if runs[0].unquantized is not None:
         quantization_error, _ = compare(runs[0].expected, runs[0].unquantized, 0.0)
@@ -64,7 +94,13 @@ def verify_prepared(
 
     def judge(file: FilePath | bytes, run: _EagerRun, emulator: Runner | None) -> Check:
         outcome = check(
-            emulator or process, file, run.arguments, run.expected, allowed, run.unquantized if is_int8 else None
+            emulator or process,
+            file,
+            run.arguments,
+            run.expected,
+            allowed,
+            run.unquantized if is_int8 else None,
+            method,
         )
         is_excused = outcome.noise is not None and outcome.noise < max_noise
         problem = "" if is_excused else outcome.problem
@@ -72,7 +108,7 @@ def verify_prepared(
 
     def passes_afresh(run: _EagerRun, emulator: Runner | None) -> bool:
         progress("Lowering the model afresh")
-        return not judge(to_bytes(to_edge(program, new_partitioner())), run, emulator).problem
+        return not judge(to_bytes(to_edge({method: program}, new_partitioner())), run, emulator).problem
 
     trials: list[tuple[_EagerRun, Runner | None]] = [(run, None) for run in runs]
     checks = [judge(pte, *trial) for trial in trials]
@@ -112,16 +148,16 @@ def verify_prepared(
     return Verification(passed, allowed, checks, divergence, quantization_error, notes=notes)
 
 
-def _eager_runs(prepared: Prepared) -> list[_EagerRun]:
+def _eager_runs(prepared: Prepared, method: str) -> list[_EagerRun]:
     """The model's own inputs first, then other sizes if it is dynamic."""
-    model = prepared.model
+    model = prepared.models[method]
 
     def run(arguments: list[Any]) -> _EagerRun:
         unquantized = run_eagerly(model.program, arguments) if prepared.scheme else None
-        return _EagerRun(arguments, run_eagerly(prepared.program, arguments), unquantized)
+        return _EagerRun(arguments, run_eagerly(prepared.programs[method], arguments), unquantized)
 
     with failing_as("the model fails on its inputs in eager PyTorch"):
-        runs = [run(model.arguments)]
+        runs = list(map(run, model.samples))
     for arguments in at_other_sizes(model.program, model.arguments):
         try:
             runs.append(run(arguments))

@@ -54,6 +54,7 @@ def build_parser(*command_files: Callable[[AddCommand], None]) -> argparse.Argum
     explain = command("explain", "Say what is delegated, what is not and why, and whether the file will load.")
     _add_model(explain)
     explain.add_argument("--strict", action="store_true", help="exit with status 1 if any operator stays outside")
+    _add_all(explain)
 
     verify = command("verify", "Compare with eager PyTorch on ExecuTorch's runtime, set up as on a phone.")
     _add_model(verify)
@@ -76,6 +77,7 @@ def build_parser(*command_files: Callable[[AddCommand], None]) -> argparse.Argum
 
     inspect = command("inspect", "List a .pte file's delegates, nodes, shapes and weights.")
     inspect.add_argument("pte", metavar="PTE", help="a file from this or the stock partitioner")
+    inspect.add_argument("--method", metavar="NAME", help="the one method to list (default: all)")
     _add_all(inspect)
 
     run = command("run", "Run a .pte file and save its outputs.")
@@ -94,9 +96,12 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "model",
         metavar="MODEL",
         help="a .pt2 file from torch.export.save, or module:function or file.py:function, which returns an exported "
-        "program or (module, inputs). Loading any of them can run code",
+        "program, (module, inputs), or a dict of those by method. Loading any of them can run code",
     )
-    parser.add_argument("--inputs", nargs="+", metavar="FILE", help=".npy or .npz files (default: the example inputs)")
+    parser.add_argument(
+        "--inputs", nargs="+", metavar="FILE", help="arrays, images, WAV files or folders (default: the example inputs)"
+    )
+    parser.add_argument("--method", metavar="NAME", help="the one method to take (default: all that the model has)")
     add_target(parser)
     parser.add_argument(
         "--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file (default: 1.4.1)"
@@ -115,7 +120,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         help="int8 weights with static or dynamic int8 activations, or int4 weights in linear layers",
     )
     parser.add_argument(
-        "--calibration", nargs="+", metavar="FILE", help=".npy or .npz files for --quantize static or --precision fp16"
+        "--calibration", nargs="+", metavar="FILE", help="inputs for --quantize static or --precision fp16"
     )
 
 

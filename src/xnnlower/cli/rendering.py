@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -15,6 +15,7 @@ from rich.table import Table
 from xnnlower.cli.terminal import text
 
 if TYPE_CHECKING:  # Importing the reports would import torch.
+    from xnnlower.checking.comparing import Check
     from xnnlower.checking.coverage import Explanation, RefusalGroup
     from xnnlower.checking.verdict import Verification
     from xnnlower.serialization.requirements import Requirements
@@ -29,6 +30,7 @@ if TYPE_CHECKING:  # Importing the reports would import torch.
 Parts = Iterator[RenderableType]
 
 _ROWS = 12
+_NOTABLE_SHARE = 0.01
 _NUMERIC_COLUMNS = {"#", "ms", "Share", "GFLOP/s", "Count", "Size", "Delegates", "Outside", "Error", "Time"}
 _NUMERIC_COLUMNS |= {"Instructions", "Load, heap", "Load, mmap"}
 
@@ -37,7 +39,7 @@ def render(report: Report, every_row: bool) -> Parts:
     limit = None if every_row else _ROWS
     renderers: dict[str, Callable[[Any], Parts]] = {
         "Lowering": _lowering,
-        "Explanation": _explanation,
+        "Explanation": lambda explanation: _explanation(explanation, every_row),
         "Verification": _verification,
         "Benchmark": _benchmark,
         "LlmBenchmark": _llm_benchmark,
@@ -69,14 +71,22 @@ def _coverage(report: Explanation) -> str:
     return f"{counted(report.delegates, 'delegate')} with {operators} ({shares[0]}) and {shares[1]} of the FLOPs."
 
 
-def _explanation(report: Explanation) -> Parts:
+def _explanation(report: Explanation, every_row: bool) -> Parts:
     yield text(_coverage(report), "bold")
     if report.fully_delegated:
         yield text("Everything is delegated.", "green")
     yield from requirements(report.requirements)
+    minor: collections.Counter[str] = collections.Counter()
     for group in report.refusals:
+        if every_row or not group.has_kernel or group.time_share >= _NOTABLE_SHARE:
+            yield ""
+            yield from _refusal_group(group)
+        else:
+            minor[group.op.split(".")[-2] if "." in group.op else group.op] += len(group.nodes)
+    if minor:
+        names = ", ".join(f"{count} {name}" for name, count in minor.most_common())
         yield ""
-        yield from _refusal_group(group)
+        yield text(f"Outside, but too small to cost time: {names}. --all says why.", "dim")
     if report.missing_kernels:
         yield ""
         yield from _missing_kernels(report)
@@ -92,10 +102,10 @@ def _refusal_group(group: RefusalGroup) -> Parts:
         yield text(f"  {source}" + (f" in {modules[0]}{others}" if modules[0] else ""), "cyan")
         if code:
             yield text(f"    {code}")
-    if group.advice:
+    if group.advice and not (group.advice.startswith("Nothing") and group.time_share >= _NOTABLE_SHARE):
         yield text(f"  What to change: {group.advice}")
     if group.has_kernel:
-        yield text("  It runs outside the delegate, on ExecuTorch's own kernel.", "dim")
+        yield text(f"  It runs on ExecuTorch's own kernel, for roughly {group.time_share:.0%} of the time.", "dim")
     else:
         yield text("  It has no kernel in the runtime, so the file will not load.", "bold red")
 
@@ -116,14 +126,15 @@ def requirements(needs: Requirements | None) -> Parts:
 
 
 def _verification(report: Verification) -> Parts:
-    rows = [(_shapes(check.input_shapes), _error(check.error), check.problem or "ok") for check in report.checks]
-    if any(check.emulated for check in report.checks):
-        cpus = (f"emulated {check.emulated}" if check.emulated else "this one" for check in report.checks)
-        yield from table(
-            "", ("CPU", "Inputs", "Error", "Result"), [(cpu, *row) for cpu, row in zip(cpus, rows, strict=True)]
-        )
-    else:
-        yield from table("", ("Inputs", "Error", "Result"), rows)
+    columns: dict[str, Callable[[Check], object]] = {
+        "Method": lambda check: check.method if any(each.method != "forward" for each in report.checks) else None,
+        "Call": lambda check: check.call or None,
+        "Emulated": lambda check: check.emulated or None,
+        "Inputs": lambda check: _shapes(check.input_shapes),
+        "Error": lambda check: _error(check.error),
+        "Result": lambda check: check.problem or "ok",
+    }
+    yield from _filled_columns(columns, report.checks)
     yield from _verdict(report)
     if node := report.divergence:
         module = f" in {node.module}" if node.module else ""
@@ -135,8 +146,11 @@ def _verification(report: Verification) -> Parts:
 
 def _verdict(report: Verification) -> Parts:
     if report.passed:
-        count = sum(not check.emulated for check in report.checks)
-        sizes = f" at {count} sizes" if count > 1 else ""
+        count = len({check.input_shapes for check in report.checks})
+        is_plain = count == len(report.checks) and len({check.method for check in report.checks}) == 1
+        sizes = (
+            "" if len(report.checks) == 1 else f" at {count} sizes" if is_plain else f" in {len(report.checks)} runs"
+        )
         worst = _error(max(check.error for check in report.checks))
         if any(check.noise is not None for check in report.checks):
             reason = "but the file is about as close to the float model as PyTorch's quantized model is"
@@ -164,12 +178,10 @@ def _benchmark(report: Benchmark) -> Parts:
         "Outside": lambda entry: entry.operators_outside,
         "Error": lambda entry: None if entry.error is None else _error(entry.error),
     }
-    cells = {name: list(map(cell, report.contestants)) for name, cell in columns.items()}
-    shown = {name: ["" if x is None else x for x in column] for name, column in cells.items() if set(column) != {None}}
     place = f" of {report.device}" if report.device else ""
     counts = f". Instructions and errors on an emulated {report.emulated}" if report.emulated else ""
     yield text(f"Median times on {counted(report.threads, 'thread')}{place}{counts}", "bold")
-    yield from table("", list(shown), list(zip(*shown.values(), strict=True)))
+    yield from _filled_columns(columns, report.contestants)
     for entry in report.contestants:
         if entry.failure:
             yield text(f"{entry.name}: {entry.failure}", "red")
@@ -241,6 +253,13 @@ def _run(report: Run) -> Parts:
     yield text(f"Saved {counted(len(report.outputs), 'output')} to {report.saved_to}", "bold")
     for output in report.outputs:
         yield text(f"  {output.name}: {output.dtype}{list(output.shape)}")
+
+
+def _filled_columns(columns: Mapping[str, Callable[[Any], object]], entries: Sequence[object]) -> Parts:
+    """A row for each entry, without the columns that are None in all."""
+    cells = {name: list(map(cell, entries)) for name, cell in columns.items()}
+    shown = {name: ["" if x is None else x for x in column] for name, column in cells.items() if set(column) != {None}}
+    return table("", list(shown), list(zip(*shown.values(), strict=True)))
 
 
 def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]], limit: int | None = None) -> Parts:

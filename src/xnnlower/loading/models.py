@@ -1,8 +1,12 @@
-"""Turns whatever the user calls a model into an exported program with one set of inputs."""
+"""Turns whatever the user calls a model into an exported program for each method, with its inputs."""
 
+import contextlib
+import copy
 import dataclasses
+import functools
+import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,49 +18,105 @@ from torch.utils import _pytree as pytree
 from xnnlower.backend.reading.calls import arguments_of, location_of, name_of, target_of, tensors_of
 from xnnlower.loading import model_files, programs
 from xnnlower.loading.sizes import input_nodes, unbounded_inputs
-from xnnlower.support.arrays import Inputs, fit, read_arrays
+from xnnlower.support.arrays import Inputs, read_arrays
 from xnnlower.support.errors import ToolError, failing_as
-from xnnlower.support.report import Progress
+from xnnlower.support.media import Media
 from xnnlower.support.tensors import to_numpy, to_torch
 from xnnlower.versions import require_supported_executorch
 
 # The path of a .pt2, "module:function", "file.py:function", or what such a function returns: an ExportedProgram,
-# (module, inputs), (module, args, kwargs), or a module alone if the inputs are given apart.
+# (module, inputs), (module, args, kwargs), or a module alone if the inputs are given apart. A module's bound method
+# may stand for the module, and a mapping of any of these by name is a model with several methods.
 ModelSource = Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
     program: ExportedProgram
-    arguments: list[Any]  # Flat, as the .pte takes them: arrays, and whatever was fixed at export.
+    samples: list[list[Any]]  # Each is flat, as the .pte takes it: arrays, and whatever was fixed at export.
+
+    @property
+    def arguments(self) -> list[Any]:
+        return self.samples[0]
 
 
-def load_model(source: ModelSource, inputs: Inputs, notes: list[str], progress: Progress) -> Model:
+def load_programs(
+    source: ModelSource, method: str | None, inputs: Inputs, notes: list[str]
+) -> dict[str, ExportedProgram]:
+    """All the methods, or the one that is named."""
     require_supported_executorch()
-    progress("Loading the model")
-    if isinstance(source, str | os.PathLike):
-        with model_files.opened(source) as found:
-            program = _as_program(found, inputs)
-    else:
-        program = _as_program(source, inputs)
-    _reject_training_operators(program)
-    if unbounded := unbounded_inputs(program):
-        notes.append(
-            f"A dynamic axis of {', '.join(unbounded)} has no upper bound, so ExecuTorch takes the example's size as "
-            "the largest. Export with Dim(max=...) to allow more."
+    is_named = isinstance(source, str | os.PathLike)
+    with model_files.opened(source) if is_named else contextlib.nullcontext(source) as found:
+        parts = _methods(found, method)
+        given = for_each_method(inputs, parts, "--inputs")
+        exported = {name: _as_program(part, name, given[name]) for name, part in parts.items()}
+    for program in exported.values():
+        _reject_training_operators(program)
+        _reject_merged_inputs(program, pytree.tree_leaves(program.example_inputs or ()))
+        if unbounded := unbounded_inputs(program):
+            notes.append(
+                f"A dynamic axis of {', '.join(unbounded)} has no upper bound, so ExecuTorch takes the example's size "
+                "as the largest. Export with Dim(max=...) to allow more."
+            )
+    return exported
+
+
+def for_each_method(data: Any, methods: Collection[str], option: str) -> dict[str, Any]:
+    """Data for a model with several methods says which it is for: as a mapping, or as METHOD=FILE."""
+    if data is None or len(methods) == 1:
+        return dict.fromkeys(methods, data)
+    if isinstance(data, list | tuple) and all(isinstance(item, str) and "=" in item for item in data):
+        pairs = [item.split("=", 1) for item in data]
+        data = {name: [path for other, path in pairs if other == name] for name, _ in pairs}
+    if not (isinstance(data, Mapping) and set(data) <= set(methods)):
+        raise ToolError(
+            f"the model has the methods {', '.join(methods)}; give {option} as METHOD=FILE, or use --method"
         )
+    return {name: data.get(name) for name in methods}
+
+
+def with_inputs(program: ExportedProgram, samples: list[list[Any]]) -> Model:
+    """Without samples, the program's example is the one."""
     examples = pytree.tree_leaves(program.example_inputs or ())
-    _reject_merged_inputs(program, examples)
-    if inputs is not None:
-        arguments = programs.with_arrays(program, fit(read_arrays(inputs), programs.slots_of(program), notes))
-    elif len(examples) == len(input_nodes(program)):
-        arguments = [to_numpy(example) for example in examples]
-    else:
+    if not samples and len(examples) != len(input_nodes(program)):
         raise ToolError("the program was saved without its example inputs; give some with --inputs")
+    samples = samples or [[to_numpy(example) for example in examples]]
     if not all(programs.has_loadable_layout(tensor) for node in input_nodes(program) for tensor in tensors_of(node)):
         with failing_as("the example inputs are not contiguous, and exporting with contiguous ones failed"):
-            program = programs.export_like(program, programs.flat_module(program), arguments)
-    return Model(program, arguments)
+            program = programs.export_like(program, programs.flat_module(program), samples[0])
+    return Model(program, samples)
+
+
+def _methods(found: Any, wanted: str | None) -> dict[str, Any]:
+    if not (
+        isinstance(found, Mapping) and found and not any(isinstance(x, torch.Tensor | Mapping) for x in found.values())
+    ):
+        return {wanted or "forward": found}
+    if not all(isinstance(name, str) for name in found):
+        raise ToolError("the names of methods must be strings")
+    if wanted is not None and wanted not in found:
+        raise ToolError(f"the model has no method {wanted}; it has {', '.join(found)}")
+    return {name: part for name, part in found.items() if wanted in (None, name)}
+
+
+def _as_module(found: Any, method: str) -> Any:
+    """A shallow copy whose `forward` is the bound method, or the module's method of this name, if it has one."""
+    if isinstance(found, torch.nn.Module) and method != "forward" and inspect.ismethod(getattr(found, method, None)):
+        found = getattr(found, method)
+    if not (inspect.ismethod(found) and isinstance(found.__self__, torch.nn.Module)):
+        return found
+    module = copy.copy(found.__self__)
+
+    @functools.wraps(found)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        del module.forward  # The method may call the real one.
+        try:
+            return found.__func__(module, *args, **kwargs)
+        finally:
+            module.forward = forward
+
+    module.forward = forward
+    return module
 
 
 def _reject_merged_inputs(program: ExportedProgram, examples: list[Any]) -> None:
@@ -69,7 +129,12 @@ def _reject_merged_inputs(program: ExportedProgram, examples: list[Any]) -> None
             )
 
 
-def _as_program(found: object, inputs: Inputs) -> ExportedProgram:
+def _as_program(found: Any, method: str, inputs: Inputs) -> ExportedProgram:
+    if isinstance(found, str | os.PathLike):
+        with model_files.opened(found) as inner:
+            return _as_program(inner, method, inputs)
+    is_call = isinstance(found, list | tuple) and found
+    found = (_as_module(found[0], method), *found[1:]) if is_call else _as_module(found, method)
     match found:
         case ExportedProgram():
             return found
@@ -96,6 +161,8 @@ def _as_call(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
     arrays = read_arrays(inputs)
     args, kwargs = [], {}
     for name, array in arrays:
+        if isinstance(array, Media):
+            raise ToolError(f"only an example input says how to read {array.path}; return (module, inputs)")
         tensor = to_torch(array.astype(np.float32) if array.dtype == np.float64 else array)
         if name and len(arrays) > 1:
             kwargs[name] = tensor
@@ -109,7 +176,7 @@ def _export(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         raise ToolError("the model is a TorchScript module, which torch.export can't take; give the original module")
     _reject_training_modules(module, "the model")
     args, kwargs = pytree.tree_map_only((torch.Tensor, np.ndarray), programs.fresh_input, (args, kwargs))
-    with failing_as("torch.export failed"):
+    with failing_as("torch.export failed"), torch.no_grad():
         return torch.export.export(module, args, kwargs)
 
 

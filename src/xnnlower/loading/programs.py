@@ -95,6 +95,7 @@ def run_eagerly(program: ExportedProgram, arguments: Sequence[Any]) -> list[Any]
     return [to_numpy(result) for result in pytree.tree_leaves(results)]
 
 
+@torch.no_grad()
 def export_like(program: ExportedProgram, module: fx.GraphModule, arguments: Sequence[Any]) -> ExportedProgram:
     """Export an edited `flat_module(program)`, with the dynamic axes that the program has."""
     examples = (

@@ -11,11 +11,15 @@ from xnnlower.runtime import InputError, LibraryError
 from xnnlower.runtime.dtypes import numpy_dtype
 from xnnlower.serialization.errors import FormatError
 from xnnlower.serialization.program import Dynamism, Method, Program, Tensor
-from xnnlower.support.arrays import Inputs, Slot, fit, read_arrays
+from xnnlower.support.arrays import Inputs, Slot, fit, read_arrays, with_folders_listed
 from xnnlower.support.errors import ToolError
 
-# ExecuTorch drops the names of inputs, so `lower` adds a constant method that returns those of `forward`.
+# ExecuTorch drops the names of inputs, so `lower` adds a constant method that returns those of each method.
 INPUT_NAMES_METHOD = "xnnlower_input_names"
+
+
+def input_names_method(method: str) -> str:
+    return INPUT_NAMES_METHOD if method == "forward" else f"{INPUT_NAMES_METHOD}.{method}"
 
 
 @contextlib.contextmanager
@@ -37,9 +41,10 @@ class Signature:
     @staticmethod
     def of(program: Program, name: str) -> Signature:
         if name not in program.methods:
-            raise ToolError(f"the file has no method {name}; it has {', '.join(program.methods) or 'none'}")
-        method, table = program.methods[name], program.methods.get(INPUT_NAMES_METHOD)
-        if name != "forward" or table is None or len(table.outputs) != len(method.inputs):
+            names = ", ".join(each for each in program.methods if not each.startswith(INPUT_NAMES_METHOD))
+            raise ToolError(f"the file has no method {name}; it has {names or 'none'}")
+        method, table = program.methods[name], program.methods.get(input_names_method(name))
+        if table is None or len(table.outputs) != len(method.inputs):
             return Signature(method, [""] * len(method.inputs))
         return Signature(method, [str(table.values[index]) for index in table.outputs])
 
@@ -49,7 +54,7 @@ class Signature:
         slots = [
             _slot(name, value) for name, value in zip(self.names, values, strict=True) if isinstance(value, Tensor)
         ]
-        arrays = iter(fit(read_arrays(inputs), slots, notes))
+        arrays = iter(fit(read_arrays(with_folders_listed(inputs)), slots, notes))
         return [next(arrays) if isinstance(value, Tensor) else value for value in values]
 
 

@@ -31,13 +31,19 @@ class StockProcess(Child):
         self, pte: FilePath | bytes, arguments: Sequence[Any], method: str = "forward", data: FilePath | None = None
     ) -> list[Any]:
         """Load the method afresh, as a phone would, and call it once. Arguments and results are numpy arrays."""
+        return self.call("run", self._path_of(pte), method, list(arguments), data and os.path.abspath(data))
+
+    def run_in_order(self, pte: FilePath | bytes, calls: Sequence[tuple[str, Sequence[Any]]]) -> list[list[Any]]:
+        """Load the methods once, and make each call: a method's name, and its arguments."""
+        return self.call("run_in_order", self._path_of(pte), list(calls))
+
+    def _path_of(self, pte: FilePath | bytes) -> str:
         # While the last method lives, its file is mapped, and the weight cache offers its weights under their keys.
         self.call("unload")
         if isinstance(pte, bytes):
-            path = self.log.with_name("model.pte")
-            path.write_bytes(pte)
-            pte = path
-        return self.call("run", os.path.abspath(pte), method, list(arguments), data and os.path.abspath(data))
+            self.log.with_name("model.pte").write_bytes(pte)
+            pte = self.log.with_name("model.pte")
+        return os.path.abspath(pte)
 
     def time_again(self) -> float:
         """Repeat the last call, and return the seconds that it took in the child."""

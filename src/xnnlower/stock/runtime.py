@@ -46,10 +46,14 @@ def load(path: str | os.PathLike[str], method: str = "forward", data: str | None
     Loading from bytes, or without the cache, hides constants that would dangle on the device.
     The cache stays on for the rest of the process. `data` is a .ptd file, if weights were saved apart.
     """
+    return LoadedMethod(load_program(path, data), method)
+
+
+def load_program(path: str | os.PathLike[str], data: str | None = None, **tracing: Any) -> Any:
+    """Methods that are loaded from one program share their memory, and so their state."""
     _enable_weight_cache()
     verification = bindings.Verification.InternalConsistency
-    program = bindings._load_program(os.fspath(path), program_verification=verification, data_path=data)
-    return LoadedMethod(program, method)
+    return bindings._load_program(os.fspath(path), program_verification=verification, data_path=data, **tracing)
 
 
 def set_threads(count: int) -> None:

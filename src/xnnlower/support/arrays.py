@@ -5,6 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ import numpy as np
 from xnnlower.runtime.dtypes import is_float
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath
+from xnnlower.support.media import SUFFIXES, Media
 
-# A .npy or .npz file, an array or tensor, a mapping of them by name, or a sequence of any of these.
+# A .npy, .npz, image or WAV file, an array or tensor, a mapping of them by name, or a sequence of any of these.
 Inputs = Any
 # Each array has its name, or "" if it has only a position.
-Arrays = list[tuple[str, np.ndarray]]
+Arrays = list[tuple[str, np.ndarray | Media]]
 
 _POSITIONAL = re.compile(r"arr_(\d+)")  # How numpy.savez names the arrays that were given no name.
 
@@ -40,9 +42,28 @@ class Slot:
         return f"[{', '.join(axes)}]"
 
 
+def with_folders_listed(inputs: Inputs) -> Inputs:
+    """Each folder is replaced by its arrays, images and sounds, in the order of their names."""
+    if isinstance(inputs, str | os.PathLike) and os.path.isdir(inputs):
+        inputs = [inputs]
+    if not isinstance(inputs, list | tuple):
+        return inputs
+    listed = []
+    for item in inputs:
+        if not (isinstance(item, str | os.PathLike) and os.path.isdir(item)):
+            listed.append(item)
+        elif files := sorted(
+            path for path in Path(item).rglob("[!.]*") if path.suffix.lower() in (".npy", ".npz", *SUFFIXES)
+        ):
+            listed += files
+        else:
+            raise ToolError(f"the folder {item} holds no .npy, .npz, image or WAV file")
+    return listed
+
+
 def read_arrays(inputs: Inputs) -> Arrays:
     if isinstance(inputs, str | os.PathLike):
-        return _read_file(inputs)
+        return [("", Media(Path(inputs)))] if Path(inputs).suffix.lower() in SUFFIXES else _read_file(inputs)
     if isinstance(inputs, Mapping):
         return [(name, _as_array(value)) for name, value in inputs.items()]
     if isinstance(inputs, list | tuple):
@@ -89,9 +110,29 @@ def fit(arrays: Arrays, slots: Sequence[Slot], notes: list[str]) -> list[np.ndar
 
 
 def in_slot_order(arrays: Arrays, slots: Sequence[Slot], notes: list[str]) -> list[np.ndarray]:
+    """One array for each slot. An image or a sound is read as its slot says."""
+    results = []
+    for position, (array, slot) in enumerate(zip(_matched(arrays, slots, notes), slots, strict=True)):
+        if isinstance(array, Media):
+            array, note = array.read(slot.dtype, slot.sizes, f"input {slot.name or position}")
+            _note_once(notes, note)
+        results.append(array)
+    return results
+
+
+def _note_once(notes: list[str], note: str) -> None:
+    if note not in notes:
+        notes.append(note)
+
+
+def _matched(arrays: Arrays, slots: Sequence[Slot], notes: list[str]) -> list[np.ndarray | Media]:
     """Named arrays go to the inputs of those names, and the others fill the rest in order, as in a Python call."""
     names = [slot.name.lower() for slot in slots]  # torch.export puts the names of arguments in lower case.
     listed = f" ({', '.join(names)})" if any(names) else ""
+    spare = [name for name, _ in arrays if name.lower() not in names]
+    if spare and all(spare) and all(names) and {name.lower() for name, _ in arrays} >= set(names):
+        _note_once(notes, f"Left out {', '.join(spare)}, which the model does not take.")
+        arrays = [(name, array) for name, array in arrays if name not in spare]
     if len(arrays) != len(slots):
         raise ToolError(f"the model takes {len(slots)} input array(s){listed}, and got {len(arrays)}")
     named = {name.lower(): array for name, array in arrays if name}
@@ -123,7 +164,5 @@ def converted(array: np.ndarray, dtype: np.dtype, label: str, notes: list[str]) 
         is_faithful = np.array_equal(result, array)
     if not is_faithful:
         raise ToolError(f"{label} must be {dtype}, which can't hold the {array.dtype} values that it was given")
-    note = f"Converted {label} from {array.dtype} to {dtype}."
-    if note not in notes:
-        notes.append(note)
+    _note_once(notes, f"Converted {label} from {array.dtype} to {dtype}.")
     return result

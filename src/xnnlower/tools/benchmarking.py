@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
 
-from xnnlower.checking.building import prepare, to_bytes, to_edge
+from xnnlower.checking.building import to_bytes, to_edge
 from xnnlower.checking.comparing import compare
 from xnnlower.checking.footprint import load_peaks
+from xnnlower.checking.preparing import prepare
 from xnnlower.loading.models import Model, ModelSource
 from xnnlower.loading.programs import as_tensors, flat_module, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes
@@ -55,6 +56,7 @@ def bench(
     model: ModelSource,
     inputs: Inputs = None,
     *,
+    method: str | None = None,
     target: str = "any",
     runtime: str | None = None,
     precision: str = "fp32",
@@ -91,6 +93,7 @@ def bench(
         prepared = prepare(
             model,
             inputs,
+            method,
             quantize,
             calibration,
             progress,
@@ -101,33 +104,36 @@ def bench(
             tune=tune and (phone or True),
             threads=threads,
         )
-        arguments, notes = prepared.model.arguments, prepared.notes
+        if len(prepared.models) > 1:
+            raise ToolError(f"the model has the methods {', '.join(prepared.models)}; choose one with --method")
+        (loaded,), (program,) = prepared.models.values(), prepared.programs.values()
+        arguments, notes = loaded.arguments, prepared.notes
         with failing_as("the model fails on its inputs in eager PyTorch"):
-            expected = run_eagerly(prepared.program, arguments)
+            expected = run_eagerly(program, arguments)
 
         contestants, files = {}, {}
         for name, partitioner in {"xnnlower": prepared.new_partitioner(), "stock": StockPartitioner()}.items():
             progress(f"Lowering with the {name} partitioner")
             with raising_faults(phone):
                 try:
-                    pte = to_bytes(to_edge(prepared.program, partitioner))
+                    pte = to_bytes(to_edge(program, partitioner))
                     error, _ = compare(processes[name].run(pte, arguments), expected, math.inf)
                 except ToolError as failure:
                     contestants[name] = Contestant(name, failure=str(failure))
                     continue
-            method, files[name] = read_pte(pte).methods["forward"], pte
+            lowered, files[name] = read_pte(pte).methods["forward"], pte
             contestants[name] = Contestant(
-                name, None, len(pte), len(method.delegate_calls), len(method.operators), error
+                name, None, len(pte), len(lowered.delegate_calls), len(lowered.operators), error
             )
 
         progress(f"Timing {runs} runs of each")
         if phone:
             times = phone.milliseconds(files, arguments, threads, runs) if files else {}
-            if at_other_sizes(prepared.program, arguments):
+            if at_other_sizes(program, arguments):
                 notes.append("The phone ran dynamic inputs at their largest sizes, as executor_runner takes no others.")
         else:
             contestants["eager"] = Contestant("eager")
-            times = _times_here({name: processes[name].time_again for name in files}, prepared.model, threads, runs)
+            times = _times_here({name: processes[name].time_again for name in files}, loaded, threads, runs)
     changes: dict[str, dict[str, Any]] = {name: {"milliseconds": times.get(name)} for name in contestants}
 
     progress("Measuring memory at load")

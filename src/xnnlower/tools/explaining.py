@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from xnnlower.checking.building import prepare
 from xnnlower.checking.coverage import Explanation, lower_and_explain
+from xnnlower.checking.preparing import prepare
 from xnnlower.loading.models import ModelSource
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.report import Progress, no_progress
@@ -14,6 +14,7 @@ def explain(
     model: ModelSource,
     inputs: Inputs = None,
     *,
+    method: str | None = None,
     target: str = "any",
     runtime: str | None = None,
     precision: str = "fp32",
@@ -26,6 +27,7 @@ def explain(
     prepared = prepare(
         model,
         inputs,
+        method,
         quantize,
         calibration,
         progress,

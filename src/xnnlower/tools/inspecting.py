@@ -71,15 +71,15 @@ class Inspection(Report):
     requirements: Requirements | None = None
 
 
-def inspect(pte: FilePath) -> Inspection:
-    """List a file's methods, the nodes of their delegates, and its weights."""
+def inspect(pte: FilePath, *, method: str | None = None) -> Inspection:
+    """List a file's methods, or just one, with the nodes of their delegates and their weights."""
     methods = []
     weights: dict[object, Weight] = {}
     with reading_files():
         program = read_pte(pte)
         model = LanguageModel.of(program)
-        for name in program.methods:
-            if name != INPUT_NAMES_METHOD and not (model and name in model.constant_methods()):
+        for name in [method] if method else program.methods:
+            if not name.startswith(INPUT_NAMES_METHOD) and not (model and name in model.constant_methods()):
                 methods.append(_method_contents(Signature.of(program, name), weights))
         requirements = requirements_of(program)
     by_size = sorted(weights.values(), key=lambda weight: -weight.bytes)

@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from xnnlower.checking.building import prepare
 from xnnlower.checking.coverage import Explanation, lower_and_explain
+from xnnlower.checking.preparing import prepare
 from xnnlower.checking.verdict import Verification, verify_prepared
 from xnnlower.loading.models import ModelSource
 from xnnlower.stock.device import connected, raising_faults
@@ -32,6 +32,7 @@ def lower(
     output: FilePath,
     inputs: Inputs = None,
     *,
+    method: str | None = None,
     target: str = "any",
     runtime: str | None = None,
     precision: str = "fp32",
@@ -57,6 +58,7 @@ def lower(
         prepared = prepare(
             model,
             inputs,
+            method,
             quantize,
             calibration,
             progress,

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from xnnlower import runtime
 from xnnlower.llm.files import LanguageModel
@@ -15,16 +14,18 @@ from xnnlower.runtime.memory import Data
 from xnnlower.runtime.model import read_method
 from xnnlower.runtime.profiler import profile_model
 from xnnlower.runtime.tensors import is_constant, plausible_inputs
-from xnnlower.runtime.timing import medians_in_turns
 from xnnlower.serialization.blob import read_blob
-from xnnlower.serialization.program import XNNPACK_BACKEND, Method, Tensor
+from xnnlower.serialization.program import XNNPACK_BACKEND, DelegateCall, KernelCall, Method, Tensor
 from xnnlower.serialization.pte import read_pte
-from xnnlower.stock.process import RuntimeFailure, StockProcess
+from xnnlower.stock.process import StockProcess
+from xnnlower.stock.tracing import Step, trace
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath, check_writable, replacing
 from xnnlower.support.report import Progress, Report, no_progress
 from xnnlower.tools.llm_timing import profile_language_model
+
+OUTSIDE = "(outside the delegates)"  # In place of a module, which the file does not record for such operators.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,7 @@ def profile(
     phase: str | None = None,
     progress: Progress = no_progress,
 ) -> Profile:
-    """Time each XNNPACK operator. Without `inputs`, random ones are made at the file's sizes."""
+    """Time each operator. Without `inputs`, random ones are made at the file's sizes."""
     pages = [(path, render) for path, render in ((html, Profile.to_html), (trace, Profile.to_trace)) if path]
     for path, _ in pages:
         check_writable(path, [pte, data, inputs])
@@ -127,39 +128,40 @@ def _profile_method(
     try:
         operators = runtime.profile(pte, arguments, threads, runs, method, data or ())
     except runtime.NotDelegatedError:
-        operators = _profile_delegates_alone(*read_method(pte, method, data or ()), threads, runs)
-        notes.append("The file is not fully delegated. Only its delegates are listed, timed on random data.")
-        progress("Timing the whole method on ExecuTorch's runtime")
-        notes.append(_whole_time(pte, arguments, method, data, threads, runs))
+        progress("Tracing the method on ExecuTorch's runtime, since it is not fully delegated")
+        with StockProcess(threads) as process:
+            request = os.path.abspath(pte), method, arguments, data and os.path.abspath(data), runs
+            steps = process.call("apply", trace, *request)
+        operators = _profile_steps(*read_method(pte, method, data or ()), steps, threads, runs)
+        outside = sum(row.milliseconds for row in operators if row.module == OUTSIDE)
+        whole = sum(step.milliseconds for step in steps.values())
+        notes.append(
+            f"The file is not fully delegated. On ExecuTorch's runtime the method takes {whole:.3f} ms, "
+            f"of which {outside:.3f} ms are outside the delegates."
+        )
     return operators
 
 
-def _profile_delegates_alone(
-    method: Method, named_data: Mapping[str, Data], threads: int, runs: int
+def _profile_steps(
+    method: Method, named_data: Mapping[str, Data], steps: Mapping[int, Step], threads: int, runs: int
 ) -> list[OperatorProfile]:
-    calls = [call for call in method.delegate_calls if call.delegate.backend == XNNPACK_BACKEND]
-    if not calls:
-        raise ToolError(f"{method.name} has no XNNPACK delegate to profile; `xnnlower explain` says why")
+    """A row for each operator outside, and the rows of each delegate, on the tensors that reached it."""
     rows = []
-    for call in calls:
-        reads = dict.fromkeys(call.arguments[position] for position in read_blob(call.delegate.blob).inputs)
-        inputs = tuple(i for i in reads if isinstance(value := method.values[i], Tensor) and not is_constant(value))
-        alone = dataclasses.replace(method, inputs=inputs, outputs=(), instructions=(call,))
-        with runtime.Model(alone, named_data, threads, profile=True) as model:
-            rows += profile_model(model, None, runs)
+    for position, step in steps.items():
+        call = method.instructions[position]
+        if isinstance(call, DelegateCall) and call.delegate.backend == XNNPACK_BACKEND:
+            tensors = [index for index in call.arguments if isinstance(method.values[index], Tensor)]
+            arrays = dict(zip(tensors, step.tensors, strict=True))
+            reads = dict.fromkeys(call.arguments[place] for place in read_blob(call.delegate.blob).inputs)
+            inputs = tuple(i for i in reads if isinstance(value := method.values[i], Tensor) and not is_constant(value))
+            alone = dataclasses.replace(method, inputs=inputs, outputs=(), instructions=(call,))
+            with runtime.Model(alone, named_data, threads, profile=True) as model:
+                rows += profile_model(model, [arrays[index] for index in inputs], runs)
+        elif isinstance(call, KernelCall | DelegateCall):
+            name = call.operator if isinstance(call, KernelCall) else call.delegate.backend
+            shapes = tuple(tensor.shape for tensor in step.tensors)
+            rows.append(OperatorProfile(name, step.milliseconds, (), shapes, 0, 0.0, "", OUTSIDE, ""))
     return rows
-
-
-def _whole_time(
-    pte: FilePath, arguments: list[Any], method: str, data: FilePath | None, threads: int, runs: int
-) -> str:
-    try:
-        with StockProcess(threads) as process:
-            process.run(pte, arguments, method, data)
-            milliseconds = medians_in_turns({method: process.time_again}, rounds=runs)[method]
-    except RuntimeFailure as failure:
-        return f"The whole method could not be timed: {failure}"
-    return f"With the operators outside, the method takes {milliseconds:.3f} ms on ExecuTorch's runtime."
 
 
 def _totals(rows: list[tuple[str, OperatorProfile]]) -> list[Total]:

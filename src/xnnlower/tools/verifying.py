@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from xnnlower.checking.building import Prepared, prepare, to_bytes, to_edge
-from xnnlower.checking.comparing import TOLERANCES, default_tolerance
+from xnnlower.checking.building import to_bytes, to_edge
+from xnnlower.checking.comparing import MIXED_TOLERANCE, TOLERANCES, default_tolerance
+from xnnlower.checking.preparing import Prepared, prepare
 from xnnlower.checking.verdict import QUANTIZED_AGAINST_FLOAT, Verification, verify_prepared
-from xnnlower.loading.models import ModelSource
+from xnnlower.loading.models import Model, ModelSource
 from xnnlower.loading.programs import is_quantized
 from xnnlower.loading.pte_files import Signature, reading_files
 from xnnlower.serialization.pte import read_pte
@@ -26,6 +27,7 @@ def verify(
     pte: FilePath | None = None,
     inputs: Inputs = None,
     *,
+    method: str | None = None,
     target: str = "any",
     runtime: str | None = None,
     precision: str = "fp32",
@@ -36,11 +38,12 @@ def verify(
     progress: Progress = no_progress,
 ) -> Verification:
     """Check `pte` against the model, or else a fresh lowering. A mismatch or a crash is a result, not an error."""
-    datatypes = set() if pte is None else _datatypes(inspect(pte))
+    datatypes = set() if pte is None else _datatypes(inspect(pte, method=method))
     with StockProcess() as process:
         prepared = prepare(
             model,
             inputs,
+            method,
             quantize,
             calibration,
             progress,
@@ -52,9 +55,10 @@ def verify(
         if pte is None:
             progress("Lowering")
         else:
-            _check_same_inputs(prepared, pte)
+            for name, loaded in prepared.models.items():
+                _check_same_inputs(loaded, name, pte)
             tolerance = _tolerance_for(datatypes, prepared) if tolerance is None else tolerance
-        file = pte or to_bytes(to_edge(prepared.program, prepared.new_partitioner()))
+        file = pte or to_bytes(to_edge(prepared.programs, prepared.new_partitioner()))
         emulator = emulator_for(target, file, prepared.notes, progress)
         return verify_prepared(prepared, file, tolerance, process, progress, emulator)
 
@@ -66,26 +70,30 @@ def _datatypes(contents: Inspection) -> set[str]:
 
 def _tolerance_for(datatypes: set[str], prepared: Prepared) -> float | None:
     """For a file that is coarser than the model and the options say."""
-    if any(datatype.startswith("q") for datatype in datatypes) and not is_quantized(prepared.program):
+    programs = prepared.programs.values()
+    if any(datatype.startswith("q") for datatype in datatypes) and not any(map(is_quantized, programs)):
         prepared.notes.append(
             "The file is quantized and the model is not, so the error includes that of quantization. "
             "For a closer check, repeat the --quantize and --calibration that made the file."
         )
         return QUANTIZED_AGAINST_FLOAT
-    if "fp16" in datatypes and default_tolerance(prepared.program, prepared.precision) < TOLERANCES[torch.float16]:
+    if (
+        "fp16" in datatypes
+        and max(default_tolerance(each, prepared.precision) for each in programs) < TOLERANCES[torch.float16]
+    ):
         prepared.notes.append("The file uses float16 and the model does not, as after --precision fp16.")
-        return default_tolerance(prepared.program, "fp16")
+        return MIXED_TOLERANCE
     return None
 
 
-def _check_same_inputs(prepared: Prepared, pte: FilePath) -> None:
-    arrays = [argument for argument in prepared.model.arguments if hasattr(argument, "shape")]
+def _check_same_inputs(model: Model, method: str, pte: FilePath) -> None:
+    arrays = [argument for argument in model.arguments if hasattr(argument, "shape")]
     with reading_files():
-        signature = Signature.of(read_pte(pte), "forward")
+        signature = Signature.of(read_pte(pte), method)
     conversions: list[str] = []
     try:
         signature.arguments(arrays, conversions)
     except ToolError as error:
         raise ToolError(f"{pte} does not take the model's inputs: in the file, {error}") from error
-    if conversions or len(signature.names) != len(prepared.model.arguments):
+    if conversions or len(signature.names) != len(model.arguments):
         raise ToolError(f"{pte} does not take the model's inputs: their types differ")

@@ -1,0 +1,65 @@
+"""The time of each instruction on ExecuTorch's runtime, and what reaches each delegate. It runs in a StockProcess."""
+
+import collections
+import dataclasses
+import math
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xnnlower.runtime.dtypes import numpy_dtype
+from xnnlower.serialization.etdump import Logged, Run, read_etdump
+from xnnlower.serialization.program import Method, Tensor
+from xnnlower.serialization.pte import read_pte
+
+_MOST_BYTES = 2**31
+_PADDING = 64  # The runtime aligns each tensor that it logs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    milliseconds: float  # The median over the runs. An instruction in a loop has the sum of its turns.
+    tensors: list[np.ndarray]  # A delegate's tensor arguments, or an operator's results.
+
+
+def trace(path: str, name: str, arguments: list[Any], data: str | None, runs: int) -> dict[int, Step]:
+    """By the position of each instruction that ran."""
+    # These import torch, which only the child needs.
+    from xnnlower.stock import runtime as stock_runtime
+    from xnnlower.stock.worker import as_inputs
+
+    method = read_pte(path).methods[name]
+    inputs = as_inputs(method, arguments)
+    with tempfile.TemporaryDirectory(prefix="xnnlower-") as folder:
+        events, values = Path(folder, "events"), Path(folder, "values")
+
+        def dump(calls: int, room: int) -> list[Run]:
+            program = stock_runtime.load_program(path, data, enable_etdump=True, debug_buffer_size=room)
+            loaded = program.load_method(name)
+            for _ in range(calls):
+                loaded(inputs)
+            program.write_etdump_result_to_file(str(events), str(values))
+            return read_etdump(events.read_bytes())
+
+        # Logging the tensors takes time, so that is a run apart.
+        logged = dump(1, _room_for_tensors(method))[-1].tensors
+        tensors = {position: [_array(tensor, values) for tensor in each] for position, each in logged.items()}
+        samples = collections.defaultdict(list)
+        for run in dump(1 + runs, 0)[-runs:]:
+            for position, nanoseconds in run.nanoseconds.items():
+                samples[position].append(nanoseconds / 1e6)
+    return {position: Step(statistics.median(times), tensors.get(position, [])) for position, times in samples.items()}
+
+
+def _array(tensor: Logged, buffer: Path) -> np.ndarray:
+    flat = np.fromfile(buffer, numpy_dtype(tensor.dtype), math.prod(tensor.sizes), offset=tensor.offset)
+    return np.ndarray(tensor.sizes, flat.dtype, flat, strides=[step * flat.itemsize for step in tensor.strides])
+
+
+def _room_for_tensors(method: Method) -> int:
+    indices = (*method.outputs, *(index for call in method.instructions for index in getattr(call, "arguments", ())))
+    tensors = (value for index in indices if isinstance(value := method.values[index], Tensor))
+    return min(sum(math.prod(x.sizes) * numpy_dtype(x.dtype).itemsize + _PADDING for x in tensors), _MOST_BYTES)
