@@ -72,7 +72,7 @@ def test_cache_that_was_exported_with_gradients_on(tmp_path):
 
 def test_one_buffer_under_two_names_is_refused():
     counter, x = Counter(0.5).eval(), torch.randn(4)
-    with pytest.raises(tools.ToolError, match=r"total in one and 0\.total in other"):
+    with pytest.raises(tools.ToolError, match=r"0\.total in other and total in one"):
         tools.explain({"one": (counter, x), "other": (nn.Sequential(counter).eval(), x)})
     with pytest.raises(tools.ToolError, match="no method third; it has one"):
         tools.explain({"one": (counter, x)}, method="third")
