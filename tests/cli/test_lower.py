@@ -93,6 +93,10 @@ def test_axis_without_a_bound_gets_a_note(tmp_path):
     assert max(check.input_shapes[0][0] for check in report.verification.checks) == 5
 
 
+def test_size_of_1_is_checked_in_a_program_that_was_never_saved():
+    assert 1 in [check.input_shapes[0][0] for check in tools.verify(models.difference()).checks]
+
+
 @pytest.mark.parametrize("build", [models.cnn, lambda: (models.Stateful().eval(), (torch.randn(2, 4),))])
 @pytest.mark.parametrize("quantize", [None, "static"])
 def test_callers_program_and_logging_are_left_alone(tmp_path, build, quantize):

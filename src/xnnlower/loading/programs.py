@@ -39,7 +39,7 @@ def slots_of(program: ExportedProgram) -> list[Slot]:
     for node in input_nodes(program):
         if isinstance(value := value_of(node), torch.Tensor):
             dtype = to_numpy(torch.empty(0, dtype=value.dtype)).dtype
-            slots.append(Slot(node.name, dtype, tuple(sizes_of_axis(size) for size in value.shape)))
+            slots.append(Slot(node.name, dtype, tuple(sizes_of_axis(size, program) for size in value.shape)))
     return slots
 
 
@@ -101,14 +101,14 @@ def export_like(program: ExportedProgram, module: fx.GraphModule, arguments: Seq
     examples = (
         [to_numpy(leaf) for leaf in pytree.tree_leaves(program.example_inputs)] if program.example_inputs else None
     )
-    shapes = [_dynamic_axes(value_of(node)) for node in input_nodes(program)]
+    shapes = [_dynamic_axes(value_of(node), program) for node in input_nodes(program)]
     return torch.export.export(module, tuple(as_tensors(program, examples or arguments)), dynamic_shapes=shapes or None)
 
 
-def _dynamic_axes(value: Any) -> Any:
+def _dynamic_axes(value: Any, program: ExportedProgram) -> Any:
     if isinstance(value, torch.SymInt):
         return Dim.AUTO
     if not isinstance(value, torch.Tensor):
         return None
-    ranges = {axis: sizes_of_axis(size) for axis, size in enumerate(value.shape)}
+    ranges = {axis: sizes_of_axis(size, program) for axis, size in enumerate(value.shape)}
     return {axis: Dim.AUTO(min=sizes[0], max=sizes[-1]) for axis, sizes in ranges.items() if len(sizes) > 1}

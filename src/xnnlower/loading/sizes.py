@@ -19,8 +19,8 @@ def input_nodes(program: ExportedProgram) -> list[fx.Node]:
     return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
 
 
-def sizes_of_axis(size: int | torch.SymInt) -> range:
-    ranges = _symbol_ranges(size)
+def sizes_of_axis(size: int | torch.SymInt, program: ExportedProgram) -> range:
+    ranges = _symbol_ranges(size, program)
     smallest = evaluated(size, {symbol: values[0] for symbol, values in ranges.items()})
     largest = evaluated(size, {symbol: values[-1] for symbol, values in ranges.items()})
     return range(smallest, largest + 1)
@@ -28,7 +28,7 @@ def sizes_of_axis(size: int | torch.SymInt) -> range:
 
 def unbounded_inputs(program: ExportedProgram) -> list[str]:
     def is_unbounded(node: fx.Node) -> bool:
-        symbols = (symbol for size in _axes(node) for symbol in _symbol_ranges(size))
+        symbols = (symbol for size in _axes(node) for symbol in _symbol_ranges(size, program))
         return any(not program.range_constraints[symbol].upper.is_Integer for symbol in symbols)
 
     return [node.name for node in input_nodes(program) if is_unbounded(node)]
@@ -42,7 +42,7 @@ def at_other_sizes(program: ExportedProgram, arguments: Sequence[Any]) -> list[l
     nodes = input_nodes(program)
     ranges: dict[sympy.Symbol, range] = {}
     for size in (size for node in nodes for size in _axes(node)):
-        ranges |= _symbol_ranges(size)
+        ranges |= _symbol_ranges(size, program)
     choices = [
         {symbol: values[0] for symbol, values in ranges.items()},
         # Each axis goes a different part of the way, since equal sizes would hide two axes that were mixed up.
@@ -64,10 +64,12 @@ def _axes(node: fx.Node) -> list[int | torch.SymInt]:
     return [size for tensor in tensors_of(node) for size in tensor.shape]
 
 
-def _symbol_ranges(size: int | torch.SymInt) -> dict[sympy.Symbol, range]:
+def _symbol_ranges(size: int | torch.SymInt, program: ExportedProgram) -> dict[sympy.Symbol, range]:
     if not isinstance(size, torch.SymInt):
         return {}
-    return {symbol: symbol_range(symbol, size.node.shape_env) for symbol in size.node.expr.free_symbols}
+    # Tracing takes every size to be 2 or more, and only the program remembers that the user allowed 1.
+    starts = {symbol: max(int(program.range_constraints[symbol].lower), 1) for symbol in size.node.expr.free_symbols}
+    return {symbol: range(start, symbol_range(symbol, size.node.shape_env).stop) for symbol, start in starts.items()}
 
 
 def _resized(argument: Any, value: Any, choice: dict[sympy.Symbol, int]) -> Any:
