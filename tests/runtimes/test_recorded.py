@@ -11,6 +11,8 @@ from packaging.version import Version
 
 from tests.runtimes.replaying import replay
 from tests.runtimes.wheels import RELEASES, runner_of
+from xnnlower.serialization.blob import read_blob
+from xnnlower.serialization.graph import Datatype, Op
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import requirements_of
 from xnnlower.stock.emulator import CPUS, emulator
@@ -19,6 +21,7 @@ from xnnlower.stock.process import RuntimeFailure
 FOLDER = Path(os.environ.get("XNNLOWER_CASES", "build/cases"))
 CASES = [pickle.loads(path.read_bytes()) for path in sorted(FOLDER.glob("*.case"))]
 assert CASES, "no cases were recorded; run: make cases"
+OLD_HALF_TANH = 2**-9  # Before 1.5, that kernel is off by up to four steps of float16. docs/deployment.md says so.
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.test.rpartition("/")[2])
 
 
@@ -33,6 +36,12 @@ def calls_of(case):
     return calls if has_state else sorted(calls, key=size)
 
 
+def has_half_tanh(case):
+    graphs = [read_blob(call.delegate.blob) for call in read_pte(case.pte).methods[case.method].delegate_calls]
+    results = (graph.values[node.outputs[0]] for graph in graphs for node in graph.nodes if node.op is Op.Tanh)
+    return any(value.datatype is Datatype.FP16 for value in results)
+
+
 @each_case
 @pytest.mark.parametrize("release", RELEASES)
 def test_release(release, case):
@@ -43,8 +52,11 @@ def test_release(release, case):
         with pytest.raises(RuntimeFailure, match="does not load"):
             replay(runner, case.pte, calls_of(case), case.method)
         return
+    calls = calls_of(case)
+    if Version(release) < Version("1.5") and has_half_tanh(case):
+        calls = [(arguments, expected, max(tolerance, OLD_HALF_TANH)) for arguments, expected, tolerance in calls]
     try:
-        replay(runner, case.pte, calls_of(case), case.method)
+        replay(runner, case.pte, calls, case.method)
     except RuntimeFailure as failure:
         if "Missing operator" in str(failure) or "kernel '" in str(failure):
             pytest.skip(f"an operator outside the delegates is newer than this release: {failure}")
