@@ -76,7 +76,7 @@ def test_files_of_the_other_kind(xnnlower, files):
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"left": np.ones((7, 4)), "right": np.ones((7, 4))}, "input left must have the shape [1..6, "),
+        ({"left": np.ones((7, 5)), "right": np.ones((7, 5))}, "input left must have the shape [1..6, "),
         ({"left": np.ones(4), "right": np.ones(4)}, "not [4]"),
         ({"left": np.ones((2, 4))}, "takes 2 input array(s) (left, right), and got 1"),
         ({"left": np.ones((2, 4)), "rihgt": np.ones((2, 4))}, "no input named rihgt"),

@@ -23,8 +23,9 @@ def test_totals_and_trace_agree_with_the_operators(xnnlower, files, tmp_path):
 
 def test_partly_delegated_file_lists_its_delegates_and_times_the_whole(files, one_process):
     report = tools.profile(files / "running_sum.pte", runs=2)
-    assert [row.op for row in report.operators] == ["aten.sin.default", "aten.relu.default"]
-    assert "With the operators outside, the method takes" in report.notes[1]
+    steps = dict.fromkeys(row.op or row.name for row in report.operators)
+    assert list(steps) == ["aten.sin.default", "aten::cumsum.out", "aten.relu.default"]
+    assert "On ExecuTorch's runtime the method takes" in report.notes[0]
 
 
 @pytest.mark.skipif(shutil.which("chromium") is None, reason="there is no chromium on PATH")

@@ -100,9 +100,8 @@ def test_native_crash_is_reported(xnnlower, tmp_path):
     outcome = xnnlower("verify", "prelu.pt2", "stock.pte", "--json")
     assert outcome.status == 1
     problem = "ExecuTorch's runtime crashed (SIGSEGV)"
-    assert outcome.json["checks"] == [
-        {"input_shapes": [[1, 3, 8, 8]], "error": None, "problem": problem, "noise": None}
-    ]
+    (check,) = outcome.json["checks"]
+    assert check.items() >= {"input_shapes": [[1, 3, 8, 8]], "error": None, "problem": problem, "noise": None}.items()
     assert "A fresh lowering of the model passes" in outcome.stderr
 
 

@@ -61,7 +61,8 @@ def test_no_result_can_overwrite_a_broadcast_operand(runtime, count):
 
 def test_transposed_convolution_narrower_than_its_stride():
     dynamic, others = [{3: Dim("width", min=1, max=5)}], [(torch.randn(1, 4, 1, 1),)]
-    check(nn.ConvTranspose2d(4, 4, 8, 8, 3), torch.randn(1, 4, 1, 3), dynamic=dynamic, others=others)
+    lowered = check(nn.ConvTranspose2d(4, 4, 8, 8, 3), torch.randn(1, 4, 1, 3), dynamic=dynamic, others=others)
+    assert lowered.ops["StaticConstantPad"] == 2
 
 
 def test_reports_name_the_runtime_and_the_libraries(tmp_path):

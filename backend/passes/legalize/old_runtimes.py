@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
 from xnnlower.backend.ir.layers import filter_of
-from xnnlower.backend.ir.sizes import always
+from xnnlower.backend.ir.sizes import smallest
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.passes.rewriter import Readers, Rule, rule
 from xnnlower.backend.target import Target
@@ -37,14 +36,22 @@ def rules_for(target: Target) -> list[Rule]:
 def lengthen_narrow_deconvolution(node: Node, readers: Readers) -> Node | None:
     """Up to 1.2, one writes out of bounds if its padding leaves a result that is two or more short of a stride."""
     window, source = node.params, node.source
-    for axis, stride in ((1, window.stride_height), (2, window.stride_width)):
-        if window.has_padding and not always(operator.ge, node.shape[axis], stride - 1):
+    rows = window.extent_height + window.adjustment_height - window.padding_top - window.padding_bottom
+    columns = window.extent_width + window.adjustment_width - window.padding_left - window.padding_right
+    for axis, stride, of_one_pixel in ((1, window.stride_height, rows), (2, window.stride_width, columns)):
+        if window.has_padding and of_one_pixel + stride * (_shortest(source, axis) - 1) < stride - 1:
             # A pixel of zeros ahead of the input adds a stride ahead of the result. Quantizing at run time comes last.
             is_dynamic = source.type.datatype is Datatype.QDINT8
             padded = nodes.pad_axis(source.source if is_dynamic else source, axis, 1, 0)
             longer = nodes.make(Op.ConvTranspose2d, nodes.convert(padded, source.type), *node.inputs[1:], params=window)
             return nodes.narrow(longer.but(bounds=node.bounds, type=node.type), axis, stride, node.shape[axis])
     return None
+
+
+def _shortest(node: Node, axis: int) -> int:
+    if node.op is Op.StaticConstantPad:
+        return _shortest(node.source, axis) + node.params.pre_paddings[axis] + node.params.post_paddings[axis]
+    return _shortest(node.source, axis) if node.op is Op.Convert else smallest(node.shape[axis])
 
 
 @rule(*CONVOLUTIONS)

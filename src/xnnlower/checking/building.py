@@ -22,7 +22,7 @@ from xnnlower.stock import runtime as stock_runtime  # noqa: F401  (quantizing o
 from xnnlower.support.errors import ToolError, failing_as
 
 
-def partitioners(**options: Any) -> Callable[[], XnnpackPartitioner]:
+def partitioners(**options: Any) -> Callable[..., XnnpackPartitioner]:
     """What makes a partitioner for each lowering. A bad option is told now, before the model loads."""
     try:
         XnnpackPartitioner(**options)

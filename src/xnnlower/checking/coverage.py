@@ -29,6 +29,8 @@ from xnnlower.support.report import Report
 
 # Nanoseconds on one core, to an order of magnitude. Most of ExecuTorch's own kernels take an element at a time.
 _ELEMENT_OUTSIDE, _FLOP_OUTSIDE, _ELEMENT_INSIDE, _FLOP_INSIDE = 3.0, 0.5, 0.2, 0.02
+# Products that torch counts as it takes them apart.
+_COMPOSITES = ("aten.linear.", "aten.conv", "aten.matmul.", "aten.scaled_dot_product_attention.")
 _SELECTIONS = ("aten.embedding", "aten.index", "aten.gather", "aten.slice", "aten.select")
 
 
@@ -109,7 +111,7 @@ def _operators(nodes: Iterable[fx.Node]) -> list[fx.Node]:
 
 def _flops(node: fx.Node) -> int:
     target = target_of(node)
-    if not (target and (target.overloadpacket in flop_registry or target._can_decompose())):
+    if not (target and (target.overloadpacket in flop_registry or name_of(node).startswith(_COMPOSITES))):
         return 0
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: _without_data(value_of(source)))
     with FlopCounterMode(display=False) as counter:

@@ -26,7 +26,7 @@ class Prepared:
     programs: Mapping[str, ExportedProgram]  # What gets lowered: their programs, quantized if that was asked for.
     scheme: str | None
     precision: str
-    new_partitioner: Callable[[], XnnpackPartitioner]  # Each lowering takes a new one.
+    new_partitioner: Callable[..., XnnpackPartitioner]  # Each lowering takes a new one.
     notes: list[str]
 
 
