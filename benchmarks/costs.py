@@ -18,7 +18,7 @@ from xnnlower import XnnpackPartitioner
 from xnnlower.backend.cost.model import CostModel
 from xnnlower.backend.target import TARGET_NAMES, Target
 from xnnlower.backend.tuning import measuring
-from xnnlower.stock.device import as_program
+from xnnlower.stock.wrapping import as_program
 from xnnlower.stock.emulator import CPUS, emulator
 
 # Input channels, output channels, kernel, stride and image size. They are small, since emulation is slow.
@@ -34,7 +34,7 @@ class Counter:
         self._runner = emulator(cpu)
 
     def times(self, delegates, inputs, threads):
-        count = lambda delegate: self._runner.calls(as_program(delegate), [inputs, inputs]).instructions[1]  # noqa: E731
+        count = lambda delegate: self._runner.calls(as_program(delegate, inputs), [inputs, inputs]).instructions[1]  # noqa: E731
         return {name: count(delegate) for name, delegate in delegates.items()}
 
 

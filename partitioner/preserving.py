@@ -1,6 +1,7 @@
 """Which operators to keep whole before ExecuTorch decomposes a program."""
 
 import collections
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,7 +11,7 @@ from torch.export import ExportedProgram
 from xnnlower.backend.operators.registry import CONFIGS, Trait, aten
 from xnnlower.backend.reading.calls import is_item, tensors_of
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.backend.reading.stand_ins import STAND_INS
+from xnnlower.backend.reading.stand_ins import SPLITS_AS_SLICES, STAND_INS
 from xnnlower.partitioner.grouping import is_idle
 from xnnlower.partitioner.planning import Policy, control_flow_bodies
 from xnnlower.partitioner.trial import try_delegate
@@ -50,8 +51,11 @@ def _may_make_refused_products(program: ExportedProgram, preserved: list[OpOverl
 
 
 def with_stand_ins(program: ExportedProgram, policy: Policy) -> ExportedProgram:
-    """A copy of the program in which adaptive max pooling has our own names, or the program itself if it has none."""
-    table = {target: STAND_INS[target] for target in _always_delegated(program, set(STAND_INS), policy)}
+    """A copy of the program without the operators that ExecuTorch's checks mishandle, or else the program itself."""
+    table: dict[Any, Any] = {target: STAND_INS[target] for target in _always_delegated(program, set(STAND_INS), policy)}
+    splits = (node for node in _calls(program) if node.target in (aten.chunk.default, *SPLITS_AS_SLICES))
+    if any(isinstance(tensors_of(node)[0].shape[0], torch.SymInt) for node in splits):
+        table |= SPLITS_AS_SLICES
     return program.run_decompositions(table) if table else program
 
 

@@ -3,11 +3,14 @@
 import torch
 
 from xnnlower.backend.builder.alignment import split_alike
+from xnnlower.backend.builder.movement import concatenate, narrow
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.sizes import count_varying, replaced, squeezed
 from xnnlower.serialization.graph import MAX_RANK, Op
+
+_BAND = 32
 
 
 def _rows(x: Tensor, inner: list[int]) -> list[list[int]]:
@@ -50,7 +53,17 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def mix(x: Tensor, axis: int, matrix: torch.Tensor) -> Tensor:
     """Replace an axis with weighted sums of its elements, one for each row of the matrix."""
-    return linear(x.move_axis(axis, -1), Tensor.of(nodes.constant(matrix))).move_axis(-1, axis)
+    rows = x.move_axis(axis, -1)
+    if matrix.shape[1] <= 2 * _BAND:
+        return linear(rows, Tensor.of(nodes.constant(matrix))).move_axis(-1, axis)
+    # Each result reads a few neighbours, so the matrix is zero but for a band, which is taken block by block.
+    groups = _rows(rows, [rows.rank - 1])
+    rows, parts = Tensor.restored(rows.stored(groups), groups, rows.shape), []
+    for block in matrix.split(_BAND):
+        used = block.any(0).nonzero().flatten().tolist() or [0]
+        columns = narrow(rows, rows.rank - 1, used[0], used[-1] + 1 - used[0])
+        parts.append(linear(columns, Tensor.of(nodes.constant(block[:, used[0] : used[-1] + 1]))))
+    return concatenate(parts, rows.rank - 1).move_axis(-1, axis)
 
 
 def _has_groups(weight: Tensor) -> bool:

@@ -14,6 +14,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from xnnlower.backend.builder.regrouping import can_regroup, regrouped
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT
@@ -66,7 +67,7 @@ class Tensor:
 
     @property
     def is_rigid(self) -> bool:
-        """With several dynamic axes, XNNPACK can neither split nor merge any axis."""
+        """With several dynamic axes, static axes split or merge only by copying, and dynamic ones not at all."""
         return count_varying(self.shape) > 1
 
     def over(self, node: Node) -> Tensor:
@@ -111,6 +112,8 @@ class Tensor:
             axes = _regroup(self.pieces, shape) or _regroup(self._merged(self.pieces), shape)
         if axes:
             return Tensor(self.node, axes)
+        if count_varying(shape) > 1 and can_regroup(self.shape, shape):
+            return Tensor.of(regrouped(self.contiguous(), shape))
         nodes.check_reshape(self.shape, shape)
         node = self.stored([[axis] for axis in range(self.rank) if self.axes[axis]] if has_rigid_pieces else [])
         flat = Tensor.of(nodes.reshape(node, [product(shape)]))

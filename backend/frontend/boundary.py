@@ -22,6 +22,8 @@ WIDENED = {
     torch.bfloat16: BFLOAT,
     torch.bool: quantized_type(torch.uint8),
 }
+# The runtime widens an int64 output from the int32 that it finds there.
+_LEAVING = {**WIDENED, torch.int64: Type(Datatype.INT32)}
 
 
 def input_tensor(node: fx.Node, position: int) -> Tensor:
@@ -34,10 +36,10 @@ def input_tensor(node: fx.Node, position: int) -> Tensor:
 
 def output_node(node: fx.Node, tensor: object) -> Node:
     value = value_of(node)
-    if not isinstance(tensor, Tensor) or not (value.dtype in WIDENED or tensor.node.type.quantization):
+    if not isinstance(tensor, Tensor) or not (value.dtype in _LEAVING or tensor.node.type.quantization):
         raise Unsupported("its result is read outside the delegate, and cannot leave in that form")
     stored = tensor.stored(_memory_groups(value))
-    return nodes.convert(stored, WIDENED.get(value.dtype, stored.type))
+    return nodes.convert(stored, _LEAVING.get(value.dtype, stored.type))
 
 
 def _memory_groups(value: torch.Tensor) -> list[list[int]]:

@@ -56,6 +56,7 @@ def _check_types(call: Call, config: OpConfig, options: Options) -> None:
         raise Unsupported("a tensor is empty")
     readable = {*floats, torch.bool, *(_INTEGERS if config.traits & Trait.READS_INTEGERS else ())}
     writable = {*floats, *([torch.bool] if config.traits & (Trait.BOOL_RESULT | Trait.MOVES) else [])}
+    writable |= {torch.int64} if config.traits & Trait.INDEX_RESULT else set()
     wrong = [result.dtype for result in results if result.dtype not in writable]
     for source in operands:
         value = value_of(source)

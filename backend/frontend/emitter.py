@@ -103,6 +103,8 @@ class Emitter:
             given["out"] = expected[0]
         if "dtypes" in config.parameters:
             given["dtypes"] = {name: value_of(x).dtype for name, x in arguments.items() if isinstance(x, fx.Node)}
+        if "used" in config.parameters:
+            given["used"] = [item_of(user)[1] for user in node.users if user.users]
         if "exact" in config.parameters:
             given["exact"] = facts_of(node).exact
         result = config.visitor(**given)

@@ -8,6 +8,7 @@ from xnnlower.backend.operators import (  # noqa: F401
     conditions,
     convolution,
     indexing,
+    indices,
     linear,
     norms,
     pooling,

@@ -7,7 +7,7 @@ from xnnlower.backend.builder.elementwise import clamp, divide, multiply, subtra
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.operators.arguments import Result, axes_of
 from xnnlower.backend.operators.casts import cast
-from xnnlower.backend.operators.registry import INDICES_UNUSED, Trait, aten, lowers
+from xnnlower.backend.operators.registry import Trait, aten, lowers
 from xnnlower.serialization.graph import Op
 
 Dims = int | list[int] | None
@@ -36,10 +36,6 @@ def greatest(x: Tensor, out: Result, dim: Dims = None) -> Tensor:
 @lowers(aten.amin.default, aten.min.default, traits=Trait.NATIVE_HALF, ignored=["keepdim"], limits=_BOUNDED)
 def least(x: Tensor, out: Result, dim: Dims = None) -> Tensor:
     return unary(Op.Negate, greatest(unary(Op.Negate, x), out, dim))
-
-
-lowers(aten.max.dim, constraints=[INDICES_UNUSED], ignored=["keepdim"], limits=_BOUNDED)(greatest)
-lowers(aten.min.dim, constraints=[INDICES_UNUSED], ignored=["keepdim"], limits=_BOUNDED)(least)
 
 
 @lowers(aten.var_mean.correction, traits=Trait.APPROXIMATED, ignored=["keepdim"])

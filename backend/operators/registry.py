@@ -24,6 +24,7 @@ class Trait(enum.Flag):
     VIEW = enum.auto()  # Leaves the elements in their order. A delegate of these alone would only pass data through.
     LIGHT = enum.auto()  # Best computed in the delegate that reads its result.
     BOOL_RESULT = enum.auto()
+    INDEX_RESULT = enum.auto()  # Gives int64 indices, which can only leave the delegate.
     READS_INTEGERS = enum.auto()  # Takes int8, uint8 and int32 operands, as their values.
     QUANTIZATION = enum.auto()  # Sees integer operands as they are stored, and checks their types itself.
     NATIVE_HALF = enum.auto()  # Runs in float16 in a float16 model. The others run in float32.
@@ -62,8 +63,8 @@ class Constraint:
 class OpConfig:
     """The visitor's parameters name the arguments that it reads; any other must be `ignored` or at its default.
 
-    It may also ask for `out`, the result's shape and dtype, `dtypes`, those of its tensor arguments, and
-    `exact`, whether it must round no more than eager does.
+    It may also ask for `out`, the result's shape and dtype, `dtypes`, those of its tensor arguments, `used`,
+    the positions of the results that are read, and `exact`, whether it must round no more than eager does.
     """
 
     visitor: Callable[..., Any]

@@ -1,6 +1,7 @@
-"""Nearest and linear resizing."""
+"""Nearest, linear, cubic and antialiased resizing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -29,8 +30,8 @@ def _axes(x: Tensor, scale_factors: list[float] | None, out: Result) -> Iterator
 
 def _probe(values: torch.Tensor, rank: int, new: int, factor: float | None, **options: object) -> torch.Tensor:
     """What eager makes of each row of `values`. Its kernels differ by rank in how they round and take shortcuts."""
-    image = values.reshape(1, *values.shape, *(1,) * (rank - 3))
-    target = {"scale_factor": (factor, *(1.0,) * (rank - 3))} if factor else {"size": (new, *(1,) * (rank - 3))}
+    image = values.reshape(1, len(values), *(1,) * (rank - 3), -1)
+    target = {"scale_factor": (*(1.0,) * (rank - 3), factor)} if factor else {"size": (*(1,) * (rank - 3), new)}
     return functional.interpolate(image, **target, **options).reshape(len(values), new)  # type: ignore[arg-type]
 
 
@@ -78,10 +79,38 @@ def linear(x: Tensor, align_corners: bool, scale_factors: list[float] | None, ou
         flags = ALIGN_CORNERS * align_corners
         node = nodes.make(Op.StaticResizeBilinear2D, x.stored(groups), params=Resize(height, width), flags=flags)
         return Tensor.restored(node, groups, out.shape)
-    mode = ("linear", "bilinear", "trilinear")[x.rank - 3]
+    return _by_matrices(x, axes, mode=("linear", "bilinear", "trilinear")[x.rank - 3], align_corners=align_corners)
+
+
+def _by_matrices(x: Tensor, axes: Iterable[tuple[int, Size, Size, float | None]], **options: object) -> Tensor:
     for axis, size, resized, factor in axes:
-        old, new = (static(n, "resizing by a fractional factor") for n in (size, resized))
+        old, new = (static(n, "this kind of resizing") for n in (size, resized))
         if max(old, new) > _LONGEST_MIXED:
-            raise Unsupported("the axis is too long for a fractional factor", "Give size= instead of scale_factor=.")
-        x = mix(x, axis, _probe(torch.eye(old), x.rank, new, factor, mode=mode, align_corners=align_corners).T)
+            raise Unsupported(f"an axis is longer than {_LONGEST_MIXED}", "Resize bilinearly, with size=.")
+        x = mix(x, axis, _probe(torch.eye(old), x.rank, new, factor, **options).T)
     return x
+
+
+_SMOOTH: dict[str, Any] = {
+    "traits": Trait.PRESERVED | Trait.NOISY,
+    "ignored": ["output_size"],
+    "limits": f"resized axes are static and at most {_LONGEST_MIXED} long",
+}
+
+
+def _register_smooth(packet: Any, **options: object) -> None:
+    def by_factors(x: Tensor, align_corners: bool, scale_factors: list[float] | None, out: Result) -> Tensor:
+        return _by_matrices(x, list(_axes(x, scale_factors, out)), align_corners=align_corners, **options)
+
+    def by_scales(
+        x: Tensor, align_corners: bool, scales_h: float | None, scales_w: float | None, out: Result
+    ) -> Tensor:
+        return by_factors(x, align_corners, [scales_h, scales_w] if scales_h and scales_w else None, out)
+
+    lowers(packet.vec, **_SMOOTH)(by_factors)
+    lowers(packet.default, **_SMOOTH)(by_scales)
+
+
+_register_smooth(aten.upsample_bicubic2d, mode="bicubic")
+_register_smooth(aten._upsample_bilinear2d_aa, mode="bilinear", antialias=True)
+_register_smooth(aten._upsample_bicubic2d_aa, mode="bicubic", antialias=True)

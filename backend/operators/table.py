@@ -16,7 +16,7 @@ For all of them:
   bool. Casts, `mean` and `sum` also read int8, uint8 and int32.
 - No tensor is empty, and no size depends on the data. A tensor that enters or leaves a delegate has at most 6 axes.
 - Any operator whose inputs are all constant is computed at export, whether or not it is listed.
-- With several dynamic axes in one tensor, an operator that has to split or merge axes is declined.
+- With several dynamic axes in one tensor, an operator that has to split or merge one of them is declined.
 
 "Half" marks what runs in float16 in a float16 model. The rest runs in float32 inside the delegate.
 

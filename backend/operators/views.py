@@ -22,7 +22,7 @@ LAZY = Trait.MOVES | Trait.LIGHT
     aten.squeeze_copy.dims,
     traits=LAZY | Trait.VIEW,
     ignored=["size", "dim"],
-    limits="with several dynamic axes in the result, only axes of size 1 may come or go",
+    limits="with several dynamic axes in the result, only static axes may be split or merged, in up to 64 parts",
 )
 def reshape(x: Tensor, out: Result) -> Tensor:
     return x.reshape(out.shape)

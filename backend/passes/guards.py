@@ -39,6 +39,8 @@ def _guarded(node: Node, ranges: Ranges) -> Node:
     match node.op:
         case Virtual.SETTLE if not ranges[node.source].may_be_nan:
             return node.source
+        case Virtual.ORDERED:
+            return node.source if ranges[node.source].is_finite else _ordered(node.source)
         case Op.ReciprocalSquareRoot if ranges[node.source].low > 1 / _LARGEST_ROOTED:
             # XNNPACK's own node gives NaN for zero and for infinity.
             return node.but(op=Op.SquareRoot, inputs=(_reciprocal(node.source),))
@@ -67,6 +69,17 @@ def _guarded(node: Node, ranges: Ranges) -> Node:
     return node
 
 
+def _ordered(x: Node) -> Node:
+    is_nan = nodes.unary(Virtual.SETTLE, _only_nan(x), 1)
+    negated = _clamp(_with(Op.Multiply, _negated_numbers(x, is_nan), 0.25), -FLOAT_MAX / 2, FLOAT_MAX / 2)
+    return nodes.binary(Op.Subtract, _with(Op.Multiply, is_nan, FLOAT_MAX), negated)
+
+
+def _negated_numbers(x: Node, is_nan: Node) -> Node:
+    """`-x`, with zero for NaN."""
+    return nodes.binary(Op.PReLU, _with(Op.Add, is_nan, -1), x)
+
+
 def _only_nan(x: Node) -> Node:
     """Zero for every number."""
     return _clamp(x, 0, 0)
@@ -84,7 +97,7 @@ def _pooled_nan(pooling: Node) -> Node:
 def _without_spreading_nan(layer: Node) -> Node:
     """The kernel fills up its taps with neighbouring pixels times zero."""
     is_nan = nodes.unary(Virtual.SETTLE, _only_nan(layer.source), 1)
-    numbers = nodes.unary(Op.Negate, nodes.binary(Op.PReLU, _with(Op.Add, is_nan, -1), layer.source))
+    numbers = nodes.unary(Op.Negate, _negated_numbers(layer.source, is_nan))
     ones = nodes.constant(torch.ones(example_shape(layer.inputs[1].shape)))
     counts = nodes.make(Op.DepthwiseConv2d, is_nan, ones, params=layer.params)
     return nodes.binary(Op.Add, layer.reading(numbers), _nan_where(counts))

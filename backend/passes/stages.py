@@ -86,7 +86,7 @@ def read(outputs: Sequence[Node], job: Job) -> list[Node]:
     return constant_folding.mark_shared_filters(outputs, job.shared_weights)
 
 
-@_stage(lambda node: node.op is Op.ReciprocalSquareRoot, is_optional=False)
+@_stage(lambda node: node.op in (Op.ReciprocalSquareRoot, Virtual.ORDERED), is_optional=False)
 def guard(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No node can meet a NaN, an infinity or a huge value that XNNPACK would get wrong."""
     return guards.guarded(outputs, Ranges(job.inputs))

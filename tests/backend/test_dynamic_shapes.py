@@ -120,3 +120,13 @@ def test_pooling_at_length_one_which_torch_leaves_out_of_the_range():
     model = each(lambda x: F.max_pool2d(x, 2, 1, 1, 2), lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False))
     others = [(torch.randn(1, 2, n, 6),) for n in (1, 2)]
     check(model, torch.randn(1, 2, 5, 6), dynamic=[{2: Dim.AUTO(min=1, max=9)}], others=others)
+
+
+@pytest.mark.parametrize("split", [lambda x: x.chunk(3, 1), lambda x: x.split([1, 7], -1)])
+def test_a_split_keeps_the_batch_dynamic(split):
+    check(
+        lambda x: split(x.tanh()),
+        torch.randn(2, 8),
+        dynamic=[{0: Dim("batch", max=5)}],
+        others=[(torch.randn(n, 8),) for n in (1, 5)],
+    )

@@ -1,0 +1,74 @@
+"""The index of the largest or smallest element along an axis."""
+
+import math
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from xnnlower.backend.builder.elementwise import add, as_tensor, binary, subtract, unary
+from xnnlower.backend.builder.movement import static
+from xnnlower.backend.builder.reductions import greatest
+from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.ir.kinds import Virtual
+from xnnlower.backend.ir.sizes import example, product, replaced, shape_of
+from xnnlower.backend.operators.arguments import Result, axes_of, axis_of
+from xnnlower.backend.operators.registry import INDICES_UNUSED, Call, Constraint, Trait, aten, lowers
+from xnnlower.backend.reading.calls import value_of
+from xnnlower.serialization.graph import Op
+
+_FEWEST_RESULTS = 64
+_LIMITS = "an axis whose index is asked for is static"
+
+
+def _has_many_results(call: Call) -> bool:
+    """XNNPACK works on many results side by side. For a few, one scan outside is faster."""
+    shape, dim = shape_of(value_of(call.arguments["x"])), call.arguments["dim"]
+    return dim is not None and bool(shape) and example(product(replaced(shape, dim % len(shape), 1))) >= _FEWEST_RESULTS
+
+
+_WORTH_IT = Constraint(
+    f"indices are asked for along one axis, for at least {_FEWEST_RESULTS} results",
+    lambda call: (
+        _has_many_results(call) or (isinstance(value_of(call.node), list | tuple) and INDICES_UNUSED.holds(call))
+    ),
+    "it gives so few indices that ExecuTorch's own kernel is faster",
+    "Nothing.",
+)
+
+
+def _first_greatest(x: Tensor, axis: int) -> Tensor:
+    size = static(x.shape[axis], "an index")
+    if not x.is_rigid:
+        # With the axis outermost, every step below runs along whole planes.
+        groups = [[axis], [other for other in x.memory_order() if other != axis]]
+        x = Tensor.restored(x.stored(groups), groups, x.shape)
+    x = unary(Virtual.ORDERED, x)
+    ruled_out = binary(Op.PReLU, subtract(x, greatest(x, [axis])), math.inf)
+    countdown = as_tensor(-torch.arange(float(size))).reshape(replaced((1,) * x.rank, axis, size))
+    return subtract(0.0, greatest(add(ruled_out, countdown), [axis]))
+
+
+def _register(index_only: OpOverload, with_values: OpOverload, is_least: bool) -> None:
+    def flipped(x: Tensor) -> Tensor:
+        return unary(Op.Negate, x) if is_least else x
+
+    options: dict[str, Any] = {
+        "traits": Trait.INDEX_RESULT,
+        "constraints": [_WORTH_IT],
+        "ignored": ["keepdim"],
+        "limits": _LIMITS,
+    }
+
+    @lowers(index_only, **options)
+    def index(x: Tensor, dim: int, out: Result) -> Tensor:
+        return _first_greatest(flipped(x), axis_of(x, dim)).reshape(out.shape)
+
+    @lowers(with_values, **options)
+    def values_and_index(x: Tensor, dim: int, out: Result, used: list[int]) -> list[Tensor]:
+        values = flipped(greatest(flipped(x), axes_of(x, dim))).reshape(out.shape)
+        return [values, index(x, dim, out)] if 1 in used else [values]
+
+
+_register(aten.argmax.default, aten.max.dim, is_least=False)
+_register(aten.argmin.default, aten.min.dim, is_least=True)
