@@ -18,8 +18,8 @@ from xnnlower import XnnpackPartitioner
 from xnnlower.backend.cost.model import CostModel
 from xnnlower.backend.target import TARGET_NAMES, Target
 from xnnlower.backend.tuning import measuring
-from xnnlower.stock.wrapping import as_program
 from xnnlower.stock.emulator import CPUS, emulator
+from xnnlower.stock.wrapping import as_program
 
 # Input channels, output channels, kernel, stride and image size. They are small, since emulation is slow.
 LAYERS = [(3, 32, 7, 2, 64), (16, 64, 3, 1, 27), (64, 64, 3, 1, 20), (128, 32, 3, 1, 14), (32, 64, 3, 2, 28)]

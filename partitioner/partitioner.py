@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from xnnlower.backend.context import PLACEMENT, Context, Options, Placement, Stopwatch
 from xnnlower.backend.preprocess import BACKEND_ID
 from xnnlower.backend.target import Target
-from xnnlower.partitioner.planning import Policy, plan
+from xnnlower.partitioner.planning import Policy, plan, unknown_modules
 from xnnlower.partitioner.preserving import operators_to_preserve, with_stand_ins
 from xnnlower.partitioner.report import Refusal
 from xnnlower.partitioner.selection import ConfigPrecisionType, Selection
@@ -79,6 +79,8 @@ class XnnpackPartitioner(Partitioner):
         return operators_to_preserve(ep, self._policy), None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        if unknown := unknown_modules(exported_program, self._policy.float32_modules):
+            warnings.warn(f"keep_float32 names no module of this method: {', '.join(unknown)}", stacklevel=2)
         decided = plan(exported_program, self._policy)
         tags = {}
         for number, delegate in enumerate(decided.delegates):

@@ -99,6 +99,10 @@ def _all_failures(
     return {node: error for failures in each for node, error in failures.items()}
 
 
+def unknown_modules(program: ExportedProgram, modules: Sequence[str]) -> list[str]:
+    return [module for module in modules if not any(_is_in(node, [module]) for node in program.graph.nodes)]
+
+
 def _is_in(node: fx.Node, modules: Sequence[str]) -> bool:
     return any(f"{module_of(node)}.".startswith(f"{module}.") for module in modules)
 

@@ -94,3 +94,8 @@ def test_around_quantized_layers():
 def test_an_unknown_precision():
     with pytest.raises(ValueError, match="fp32 or fp16, not 'int8'"):
         XnnpackPartitioner(precision="int8")
+
+
+def test_a_misspelled_module_warns():
+    with pytest.warns(UserWarning, match="names no module of this method: 00"):
+        check(nn.Sequential(nn.Linear(64, 4)), torch.randn(2, 64), keep_float32=["0", "00"], **HALF)
