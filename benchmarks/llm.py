@@ -1,16 +1,16 @@
-"""`xnnlower llm` beside ExecuTorch's recipe, that recipe with our partitioner, and llama.cpp. Linux only.
+"""`xnnlower llm` beside ExecuTorch's recipe, and beside that recipe with our partitioner. Linux only.
 
-python -m benchmarks.llm FOLDER [--gguf FILE]
+python -m benchmarks.llm FOLDER
 
 The exports take half an hour. They stay in the folder, and a later run makes only those that are missing.
 """
 
 import argparse
+import functools
 import json
 import os
 import re
 import resource
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -18,11 +18,12 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from xnnlower import tools
 from xnnlower.llm import running
 from xnnlower.llm.judging import Closeness, piece_ends
 from xnnlower.llm.needs import require_attention_kernels
 from xnnlower.llm.texts import held_out_sample
+from xnnlower.runtime.timing import time_in_turns
+from xnnlower.stock import runtime as stock_runtime
 from xnnlower.stock.process import StockProcess
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,6 +33,11 @@ EXPORTS = {
     "xnnlower": ["xnnlower", "llm", MODEL, "-o"],
 }
 THREADS, TURNS = (1, 2), 3
+PHASES = {  # Each call's first position and number of tokens.
+    "prompt of 512": [(position, 128) for position in range(0, 512, 128)],
+    "decoding after 16": [(16 + step, 1) for step in range(24)],
+    "decoding after 1,024": [(1024 + step, 1) for step in range(24)],
+}
 
 
 def export(name: str, pte: Path) -> dict[str, float]:
@@ -71,21 +77,26 @@ def memory_and_closeness(pte: Path, tokens: torch.Tensor, original: torch.Tensor
     return {"peak MB": peak, "divergence": close.divergence, "same top token": close.same_top_token}
 
 
-def speeds(path: Path, threads: int) -> list[float]:
-    """Tokens a second: a prompt of 512, and decoding after 16 and after 1,024."""
-    if path.suffix == ".pte":
-        return [speed.tokens_per_second for speed in tools.bench(path, threads=threads, runs=1).speeds]
-    rates = []
-    for work in ("-p 512 -n 0", "-p 0 -n 16 -d 16,1024"):
-        command = ["llama-bench", "-m", str(path), *f"-t {threads} -r 1 -ngl 0 -o json {work}".split()]
-        rates += [row["avg_ts"] for row in json.loads(subprocess.run(command, check=True, capture_output=True).stdout)]
-    return rates
+def speeds(files: dict[str, Path], threads: int) -> dict[tuple[str, str], float]:
+    """Tokens a second, by file and phase. The files take turns."""
+    stock_runtime.set_threads(threads)
+    runners = {}
+    for name, pte in files.items():
+        session = running.Session(str(pte))
+        feed(session, [(position, 128) for position in range(0, 1152, 128)])  # Fills the cache, and warms up.
+        runners |= {(name, phase): functools.partial(feed, session, calls) for phase, calls in PHASES.items()}
+    times = time_in_turns(runners, rounds=TURNS, warmup=0)
+    return {key: 1000 * sum(count for _, count in PHASES[key[1]]) / time for key, time in times.items()}
+
+
+def feed(session: running.Session, calls: list[tuple[int, int]]) -> None:
+    for position, count in calls:
+        session.step([1] * count, position)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--gguf", type=Path, help="the same model for llama.cpp, whose llama-bench must be on the PATH")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     files = {name: arguments.folder.resolve() / f"{name}.pte" for name in EXPORTS}
@@ -96,13 +107,10 @@ def main() -> None:
         original = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(tokens).logits[0]
     for name, pte in files.items():
         rows[name] |= memory_and_closeness(pte, tokens[0], original)
-    if arguments.gguf:
-        files["llama.cpp"], rows["llama.cpp"] = arguments.gguf, {"file MB": arguments.gguf.stat().st_size / 1e6}
+    torch.set_num_threads(1)  # Attention calls torch's BLAS, which would add threads of its own.
     for threads in THREADS:
-        turns = [{name: speeds(path, threads) for name, path in files.items()} for _ in range(TURNS)]
-        for name, row in rows.items():
-            for i, phase in enumerate(("prompt", "decoding after 16", "decoding after 1,024")):
-                row[f"{phase}, threads: {threads}"] = statistics.median(turn[name][i] for turn in turns)
+        for (name, phase), speed in speeds(files, threads).items():
+            rows[name][f"{phase}, threads: {threads}"] = speed
 
     print("| |", " | ".join(rows), "|\n|", " --- |" * (len(rows) + 1))
     for figure in rows["xnnlower"]:
