@@ -116,6 +116,7 @@ CASES = {
     "split_long_sum": Case(torch.tanh, lambda y: F.linear(y, WIDE), True, (2, 2100), 1e-2, torch.float16),
     "quantize_layer": Case(lambda x: F.conv2d(q(x), quantized_filter()), lambda y: q(y, 0.1), tolerance=3e-2),
     "quantize_arithmetic": Case(lambda x: q(x) + q(x, 0.05), lambda y: q(y, 0.07), tolerance=3e-2),
+    "quantize_silu": Case(lambda x: F.silu(q(x)), lambda y: q(y, 0.03), tolerance=1.2e-2),
     "clamp_after_quantizing": Case(F.relu, q, tolerance=3e-2),
     "quantize_single_input": Case(lambda x: q(x).tanh(), lambda y: q(y, 0.01), tolerance=3e-2),
     "quantize_dynamically_later": Case(dynamic, lambda y: F.conv2d(y, quantized_filter()), True, tolerance=3e-2),

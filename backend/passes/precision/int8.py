@@ -17,6 +17,7 @@ from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import UNARY, WEIGHTED, Datatype, Op, PerTensor, PerToken
 
 BLOCK_MULTIPLE = 32
+_SIGMOID_SATURATION = 6.3  # Beyond this, a sigmoid is within half a step of 0 or 1 in 8 bits.
 
 
 def _parameters(node: Node) -> PerTensor | None:
@@ -80,6 +81,23 @@ def quantize_arithmetic(node: Node, readers: Readers) -> Node | None:
     else:
         in_range = min(first, second) >= 2**-9 and max(first, second) < 2**7
     return inner.but(inputs=tuple(sources), type=node.type) if in_range and readers.single(inner) else None
+
+
+@rule(Op.Convert)
+def quantize_silu(node: Node, readers: Readers) -> Node | None:
+    """With its sigmoid in 8 bits, XNNPACK makes one table of both nodes. In float it does not, as two read the input."""
+    product = node.source
+    if product.op is not Op.Multiply or product.type != FLOAT or not _parameters(node) or not readers.single(product):
+        return None
+    x, gate = product.inputs[::-1] if product.source.op is Op.Sigmoid else product.inputs
+    if gate.op is not Op.Sigmoid or gate.source is not x or not (sources := _quantized_inputs(gate, 1, node)):
+        return None
+    # Rounding the sigmoid must cost less than half a step of the result.
+    step = _scale(sources[0])
+    if min(step, _SIGMOID_SATURATION / 255) > _scale(node) or not 2**-6 <= step / _scale(node) <= 2**6:
+        return None
+    unit = Type(node.type.datatype, PerTensor(1 / 255, -128 * (node.type.datatype is Datatype.QINT8)))
+    return product.but(inputs=(sources[0], gate.reading(sources[0], type=unit)), type=node.type)
 
 
 @rule(Op.Convert)
