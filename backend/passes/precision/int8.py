@@ -85,16 +85,16 @@ def quantize_arithmetic(node: Node, readers: Readers) -> Node | None:
 
 @rule(Op.Convert)
 def quantize_silu(node: Node, readers: Readers) -> Node | None:
-    """With its sigmoid in 8 bits, XNNPACK makes one table of both nodes. In float it does not, as two read the input."""
+    """With its sigmoid in 8 bits, XNNPACK makes one table of both nodes. It does not when they share a float."""
     product = node.source
     if product.op is not Op.Multiply or product.type != FLOAT or not _parameters(node) or not readers.single(product):
         return None
     x, gate = product.inputs[::-1] if product.source.op is Op.Sigmoid else product.inputs
     if gate.op is not Op.Sigmoid or gate.source is not x or not (sources := _quantized_inputs(gate, 1, node)):
         return None
-    # Rounding the sigmoid must cost less than half a step of the result.
+    # Rounding the sigmoid must cost less than a step of the result, even at the worst input.
     step = _scale(sources[0])
-    if min(step, _SIGMOID_SATURATION / 255) > _scale(node) or not 2**-6 <= step / _scale(node) <= 2**6:
+    if min(step, _SIGMOID_SATURATION / 255) / 2 > _scale(node) or not 2**-6 <= step / _scale(node) <= 2**6:
         return None
     unit = Type(node.type.datatype, PerTensor(1 / 255, -128 * (node.type.datatype is Datatype.QINT8)))
     return product.but(inputs=(sources[0], gate.reading(sources[0], type=unit)), type=node.type)
