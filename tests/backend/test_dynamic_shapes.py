@@ -91,7 +91,7 @@ def test_batch_and_length_together(flow):
     [
         (lambda x: x[:, -1], "select_copy"),
         (lambda x: x[:, :-1], "slice_copy"),
-        (lambda x: x.unflatten(2, (2, 4)), "view_copy"),
+        (lambda x: x.view(x.shape[1], x.shape[0], 8), "view_copy"),
     ],
 )
 def test_only_the_inexpressible_node_is_declined(function, operator):
