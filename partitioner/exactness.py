@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.operators.registry import Trait, has_trait
-from xnnlower.backend.reading.calls import arguments_of, is_item, name_of, operator_of, tensors_of
+from xnnlower.backend.reading.calls import arguments_of, bodies_of, is_item, name_of, operator_of, tensors_of
 from xnnlower.backend.reading.constants import Constants
 
 
@@ -65,6 +65,8 @@ def exactness(program: ExportedProgram, constants: Constants) -> tuple[set[fx.No
 
 def _own_demand(node: fx.Node) -> Demand:
     name = operator_of(node)
+    if bodies := bodies_of(node):
+        return max(_own_demand(inner) for body in bodies for inner in body.graph.nodes)
     if not name or not any(map(_is_float, node.all_input_nodes)):
         return Demand.NONE
     arguments = arguments_of(node)

@@ -6,7 +6,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from xnnlower.backend.operators.registry import Trait, has_trait
-from xnnlower.backend.reading.calls import arguments_of, is_item, operator_of, tensors_of
+from xnnlower.backend.reading.calls import arguments_of, bodies_of, is_item, operator_of, tensors_of
 from xnnlower.backend.reading.constants import Constants
 
 _LOOKUPS = {"embedding", "embedding_byte", "index", "index_select", "gather", "index_put", "scatter", "topk", "sort"}
@@ -41,7 +41,8 @@ def suspects(program: ExportedProgram, constants: Constants) -> set[fx.Node]:
 def _tests_for_nan(node: fx.Node) -> bool:
     name = operator_of(node)
     compares_itself = name in ("eq", "ne") and arguments_of(node)["x"] is arguments_of(node)["other"]
-    return compares_itself or name in ("isnan", "isinf")
+    in_a_body = any(_tests_for_nan(inner) for body in bodies_of(node) for inner in body.graph.nodes)
+    return compares_itself or in_a_body or name in ("isnan", "isinf")
 
 
 def _may_start_it(node: fx.Node, constants: Constants) -> bool:

@@ -128,7 +128,7 @@ def check(model, *inputs, dynamic=None, others=(), outside=(), delegates=1, tole
     `outside` names the operators that must be left outside. None leaves that, or the count, to the caller.
     """
     lowered = lower(export(model, inputs, dynamic), **options)
-    left = sorted({name.split(".")[-2] for name in lowered.outside})
+    left = sorted({name.split(".")[-2:][0] for name in lowered.outside})
     assert outside is None or left == sorted(outside), (left, [refusal.reason for refusal in lowered.report])
     assert delegates is None or len(lowered.graphs) == delegates
     runners = [load_stock(lowered.pte)] + ([] if left else [load_ours(lowered.pte)])

@@ -62,10 +62,12 @@ def _guarded(node: Node, ranges: Ranges) -> Node:
             for source in [source for source in node.inputs if ranges[source].may_be_nan]:
                 node = nodes.binary(Op.Add, node, _only_nan(source))
         case op if op in POOLINGS and ranges[node.source].may_be_nan:
-            # As exact, it will not become a convolution.
             return nodes.binary(Op.Add, node.but(exact=True), _pooled_nan(node))
         case Op.DepthwiseConv2d if node.params.taps not in DEPTHWISE_TAPS and ranges[node.source].may_be_nan:
             return _without_spreading_nan(node)
+        case Op.Add | Op.AvgPooling2d if node.rank == 4 and not ranges[node.source].is_finite:
+            # As exact, it will not become a depthwise convolution, which would spread a NaN or infinity.
+            return node.but(exact=True)
     return node
 
 

@@ -43,6 +43,12 @@ def item_of(node: fx.Node) -> tuple[fx.Node, int]:
     return parent, index
 
 
+def bodies_of(node: fx.Node) -> list[fx.GraphModule]:
+    """The branches or the loop body that the node runs, if it is control flow."""
+    held = (getattr(node.graph.owning_module, str(x.target), None) for x in node.all_input_nodes if x.op == "get_attr")
+    return [module for module in held if isinstance(module, fx.GraphModule)]
+
+
 def value_of(node: fx.Node) -> Any:
     """The fake tensor, size, or list of them that the node computes."""
     return node.meta.get("val")

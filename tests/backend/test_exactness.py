@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
-from tests.lowering import Model, check, each
+from tests.lowering import UNCHECKED, Model, check, each
 
 CAST = "_to_dim_order_copy"
 
@@ -111,3 +111,26 @@ def test_a_float64_constant_is_compared_in_float64():
 
 def test_padding_takes_the_tensors_type():
     check(lambda x: F.pad(x > 0, (1, 1), value=2).float() * 2, torch.randn(3, 4), tolerance=0)
+
+
+def test_a_step_inside_a_branch():
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda y: y.floor(), lambda y: y.ceil(), (x.mean(-1),))
+
+    check(model, torch.ones(3, 41), outside=None, delegates=None, tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_whatever_is_declined_has_a_kernel(dtype):
+    functions = (
+        torch.expm1,
+        torch.log1p,
+        torch.tanh,
+        torch.sigmoid,
+        torch.cos,
+        torch.var,
+        lambda x: torch.var_mean(x)[0],
+    )
+    model = each(*functions, lambda x: x.softmax(0), lambda x: x.log_softmax(0))
+    x, options = torch.tensor([0, 0, 3], dtype=dtype), {"outside": None, "delegates": None, "config": UNCHECKED}
+    check(lambda x: [y.floor() for y in model(x)], x, **options)

@@ -110,3 +110,11 @@ def test_finite_models_pay_for_no_guard():
     lowered = check(lambda x: F.max_pool2d(F.layer_norm(x, (8,)), 2).exp() > x[..., :4, :4], torch.randn(1, 2, 8, 8))
     assert lowered.ops["AvgPooling2d"] == lowered.ops["Maximum"] == 0
     assert lowered.datatypes("Convert") == {"FP32"}
+
+
+def test_a_scale_and_shift_spreads_nothing():
+    scale, shift = torch.randn(8), torch.randn(8)
+    model = of_quotient(
+        lambda y: y * scale + shift, lambda y: F.avg_pool2d(y.nan_to_num(0, math.inf, 0), (1, 2), 1, (0, 1))
+    )
+    check(model, *operands(1, 3, 9, 8))
