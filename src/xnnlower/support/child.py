@@ -81,10 +81,11 @@ class Child(contextlib.AbstractContextManager):
 
 
 def _serve(factory: str, address: str) -> None:
-    server = _Manager(address, bytes.fromhex(os.environ["XNNLOWER_KEY"])).get_server()
-    print("listening", flush=True)
-    os.dup2(2, 1)  # Nobody reads the pipe from here on.
+    pipe = os.dup(1)
+    os.dup2(2, 1)  # The caller reads one line of the pipe, and no more.
     _Manager.register("build", pkgutil.resolve_name(factory))
+    server = _Manager(address, bytes.fromhex(os.environ["XNNLOWER_KEY"])).get_server()
+    os.write(pipe, b"listening\n")
     threading.Thread(target=server.serve_forever, daemon=True).start()
     sys.stdin.read()  # It closes when the caller ends, however that happens.
 
