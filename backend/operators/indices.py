@@ -11,28 +11,30 @@ from xnnlower.backend.builder.movement import static
 from xnnlower.backend.builder.reductions import greatest
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir.kinds import Virtual
-from xnnlower.backend.ir.sizes import example, product, replaced, shape_of
+from xnnlower.backend.ir.sizes import example, largest, product, replaced, shape_of
 from xnnlower.backend.operators.arguments import Result, axes_of, axis_of
 from xnnlower.backend.operators.registry import INDICES_UNUSED, Call, Constraint, Trait, aten, lowers
 from xnnlower.backend.reading.calls import value_of
 from xnnlower.serialization.graph import Op
 
-_FEWEST_RESULTS = 64
+_FEWEST_RESULTS, _LONGEST_ROW = 64, 256
 _LIMITS = "an axis whose index is asked for is static"
 
 
 def _has_many_results(call: Call) -> bool:
-    """XNNPACK works on many results side by side. For a few, one scan outside is faster."""
+    """XNNPACK works on many results side by side. For a few, or along long rows, one scan outside is faster."""
     shape, dim = shape_of(value_of(call.arguments["x"])), call.arguments["dim"]
-    return dim is not None and bool(shape) and example(product(replaced(shape, dim % len(shape), 1))) >= _FEWEST_RESULTS
+    if dim is None or not shape or (dim in (-1, len(shape) - 1) and largest(shape[-1]) > _LONGEST_ROW):
+        return False
+    return example(product(replaced(shape, dim % len(shape), 1))) >= _FEWEST_RESULTS
 
 
 _WORTH_IT = Constraint(
-    f"indices are asked for along one axis, for at least {_FEWEST_RESULTS} results",
+    f"indices are wanted along one axis, for {_FEWEST_RESULTS} results or more; a last axis is at most {_LONGEST_ROW} long",
     lambda call: (
         _has_many_results(call) or (isinstance(value_of(call.node), list | tuple) and INDICES_UNUSED.holds(call))
     ),
-    "it gives so few indices that ExecuTorch's own kernel is faster",
+    "for few indices or long rows, ExecuTorch's own kernel is faster",
     "Nothing.",
 )
 

@@ -31,8 +31,9 @@ def test_indices_of_nan_and_infinity():
     check(model, torch.randn(200, 3).round(), torch.randn(200, 3).round())
 
 
-def test_a_few_indices_stay_outside():
-    lowered = check(lambda x: x.tanh().argmax(1), torch.randn(2, 100), outside=["argmax"])
+@pytest.mark.parametrize("shape", [(2, 100), (64, 1000)])
+def test_few_indices_and_long_rows_stay_outside(shape):
+    lowered = check(lambda x: x.tanh().argmax(1), torch.randn(shape), outside=["argmax"])
     assert "faster" in lowered.report[0].reason
 
 
