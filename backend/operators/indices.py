@@ -30,7 +30,8 @@ def _has_many_results(call: Call) -> bool:
 
 
 _WORTH_IT = Constraint(
-    f"indices are wanted along one axis, for {_FEWEST_RESULTS} results or more; a last axis is at most {_LONGEST_ROW} long",
+    f"indices are wanted along one axis, for {_FEWEST_RESULTS} results or more; "
+    f"a last axis is at most {_LONGEST_ROW} long",
     lambda call: (
         _has_many_results(call) or (isinstance(value_of(call.node), list | tuple) and INDICES_UNUSED.holds(call))
     ),
