@@ -40,7 +40,7 @@ class Policy:
 
     def objection(self, node: fx.Node, constants: Constants) -> Unsupported | None:
         def run(node: fx.Node) -> None:
-            check(node, constants, self.context.options)
+            check(node, constants, self.context)
             self.selection.check(node)
 
         return attempt(node, run)

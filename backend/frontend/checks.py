@@ -3,10 +3,10 @@
 import torch
 from torch import fx
 
-from xnnlower.backend.context import Options
+from xnnlower.backend.context import Context, Options
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.ir.sizes import shape_of
-from xnnlower.backend.operators.registry import Call, OpConfig, Trait, aten, config_of
+from xnnlower.backend.operators.registry import INDICES_UNUSED, Call, OpConfig, Trait, aten, config_of
 from xnnlower.backend.reading.calls import defaults_of, target_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
 
@@ -19,16 +19,22 @@ _ADVICE = {
 _TRAINING = ("_native_batch_norm_legit_functional", "native_dropout", "bernoulli")
 
 
-def check(node: fx.Node, constants: Constants, options: Options) -> None:
+def check(node: fx.Node, constants: Constants, context: Context) -> None:
     """Raises Unsupported with the first reason to refuse the node."""
     config, target = config_of(node), target_of(node)
     if config is None or target is None:
         raise _unknown(node)
     call = Call(node, constants)
-    _check_types(call, config, options)
+    _check_types(call, config, context.options)
     for constraint in config.constraints:
         if not constraint.holds(call):
             raise Unsupported(constraint.reason, constraint.advice)
+    gives_indices = config.traits & Trait.INDEX_RESULT and (
+        len(tensors_of(node)) == 1 or not INDICES_UNUSED.holds(call)
+    )
+    # A file that names no runtime may meet any.
+    if gives_indices and not (context.target.runtime and context.target.has_runtime("1.4.1")):
+        raise Unsupported("ExecuTorch 1.1 crashes on a delegate's int64 result", 'Pass runtime="1.4.1" or later.')
     defaults = defaults_of(target)
     for name, given in call.arguments.items():
         if name not in config.parameters and name not in config.ignored and given != defaults.get(name):

@@ -18,7 +18,7 @@ from xnnlower.backend.reading.calls import value_of
 from xnnlower.serialization.graph import Op
 
 _FEWEST_RESULTS, _LONGEST_ROW = 64, 256
-_LIMITS = "an axis whose index is asked for is static"
+_LIMITS = "for indices, the axis is static and `runtime` names 1.4.1 or later"
 
 
 def _has_many_results(call: Call) -> bool:

@@ -13,13 +13,13 @@ from tests.lowering import Model, check, each
 
 def test_indices_of_extremes_take_the_first_of_a_tie():
     model = each(lambda x: x.argmax(1), lambda x: x.argmin(-1, True), lambda x: tuple(x.max(1)), lambda x: x.min(0)[1])
-    check(model, torch.randn(2, 5, 8, 9).round(), tolerance=0)
+    check(model, torch.randn(2, 5, 8, 9).round(), tolerance=0, runtime="1.4.1")
 
 
 def test_a_class_map_of_any_size():
     model = Model(lambda m, x: m.layer(x).argmax(1), layer=nn.Conv2d(3, 5, 1))
     dynamic = [{2: Dim.AUTO(max=30), 3: Dim.AUTO(max=30)}]
-    check(model, torch.randn(1, 3, 9, 10), dynamic=dynamic, others=[(torch.randn(1, 3, 20, 3),)])
+    check(model, torch.randn(1, 3, 9, 10), dynamic=dynamic, others=[(torch.randn(1, 3, 20, 3),)], runtime="1.4.1")
 
 
 def test_indices_of_nan_and_infinity():
@@ -28,7 +28,12 @@ def test_indices_of_nan_and_infinity():
         lambda a, b: (a / b).argmin(1),
         lambda a, b: a.masked_fill(b < 9, -math.inf).argmax(1),
     )
-    check(model, torch.randn(200, 3).round(), torch.randn(200, 3).round())
+    check(model, torch.randn(200, 3).round(), torch.randn(200, 3).round(), runtime="1.4.1")
+
+
+def test_indices_stay_outside_unless_the_runtime_is_named():
+    lowered = check(lambda x: x.tanh().argmax(1), torch.randn(200, 3), outside=["argmax"])
+    assert "runtime=" in lowered.report[0].advice
 
 
 @pytest.mark.parametrize("shape", [(2, 100), (64, 1000)])

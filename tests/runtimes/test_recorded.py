@@ -42,11 +42,18 @@ def has_half_tanh(case):
     return any(value.datatype is Datatype.FP16 for value in results)
 
 
+def gives_int32(case):
+    graphs = [read_blob(call.delegate.blob) for call in read_pte(case.pte).methods[case.method].delegate_calls]
+    return any(graph.values[i].datatype is Datatype.INT32 for graph in graphs for i in graph.outputs.values())
+
+
 @each_case
 @pytest.mark.parametrize("release", RELEASES)
 def test_release(release, case):
     if "test_mean_of_int64" in case.test and Version(release) < Version("1.4"):
         pytest.skip("ExecuTorch's own mean, outside the delegate, sums in float16 and overflows")
+    if gives_int32(case) and Version(release) < Version("1.4"):
+        pytest.skip("indices leave a delegate only in files that are made for 1.4.1 or later")
     runner, needs = runner_of(release), requirements_of(read_pte(case.pte))
     if Version(release) < Version(needs.runtime):
         with pytest.raises(RuntimeFailure, match="does not load"):
