@@ -57,7 +57,7 @@ def plan(program: ExportedProgram, policy: Policy) -> Plan:
     operators = [node for node in nodes if _computes_tensors(node)]
     (exact, declined), suspect = exactness(program, constants), suspects(program, constants)
     for node in nodes:
-        node.meta[FACTS] = Facts(node in exact, node in suspect, _is_in(node, policy.float32_modules))
+        node.meta[FACTS] = Facts(node in exact, node in suspect, is_within(module_of(node), policy.float32_modules))
     refusals = declined | {
         node: error for node in operators if node not in constants and (error := policy.objection(node, constants))
     }
@@ -100,11 +100,13 @@ def _all_failures(
 
 
 def unknown_modules(program: ExportedProgram, modules: Sequence[str]) -> list[str]:
-    return [module for module in modules if not any(_is_in(node, [module]) for node in program.graph.nodes)]
+    return [
+        module for module in modules if not any(is_within(module_of(node), [module]) for node in program.graph.nodes)
+    ]
 
 
-def _is_in(node: fx.Node, modules: Sequence[str]) -> bool:
-    return any(f"{module_of(node)}.".startswith(f"{module}.") for module in modules)
+def is_within(path: str, modules: Sequence[str]) -> bool:
+    return any(f"{path}.".startswith(f"{module}.") for module in modules)
 
 
 def _failures(

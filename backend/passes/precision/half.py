@@ -12,7 +12,7 @@ import torch
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
-from xnnlower.backend.ir.layers import filter_of, output_axis, sum_of_parts
+from xnnlower.backend.ir.layers import bias_of, filter_of, output_axis, sum_of_parts
 from xnnlower.backend.ir.sizes import example
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import BINARY, UNARY, WEIGHTED, Op
@@ -74,7 +74,8 @@ def run_in_half(node: Node, readers: Readers) -> Node | None:
 
 def _bias_fits(node: Node) -> bool:
     """One that vanishes is lost beside the products anyway."""
-    return len(node.inputs) < 3 or bool(node.inputs[2].params.real().abs().max() <= _HALF.max)
+    bias = bias_of(node)
+    return bias is None or bool(bias.abs().max() <= _HALF.max)
 
 
 def _fits(node: Node) -> bool:

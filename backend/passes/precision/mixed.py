@@ -11,16 +11,16 @@ import torch
 
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order
-from xnnlower.backend.ir.kinds import FLOAT, HALF, MOVEMENT, Virtual
+from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
 from xnnlower.backend.ir.layers import filter_of
 from xnnlower.backend.ir.sizes import largest
 from xnnlower.backend.passes.precision.half import LONGEST_SUM, products_per_output
+from xnnlower.backend.passes.precision.narrowing import CARRIERS
 from xnnlower.backend.reading.calls import operator_of
 from xnnlower.backend.reading.facts import facts_of
 from xnnlower.serialization.graph import WEIGHTED, Op
 
 _HALF = torch.finfo(torch.float16)
-_CARRIERS = {*MOVEMENT, Op.MaxPooling2d}
 # Their result is no larger than their operand, so they can just as well read it in float16.
 _ACTIVATIONS = {Op.Clamp, Op.Sigmoid, Op.Tanh, Op.Hardswish, Op.LeakyReLU, Op.ELU, Op.Abs, Op.Negate}
 _ARITHMETIC = {Op.Add, Op.Subtract, Op.Multiply, Op.Minimum, Op.Maximum, Op.PReLU}
@@ -89,7 +89,7 @@ def _chosen(order: Sequence[Node], outputs: set[Node], layers: set[Node]) -> set
             chosen.update([] if is_stream else [node])
     for node in reversed(order):
         is_gate = node.op is Op.Multiply and any(x.op is Op.Sigmoid and x.source in node.inputs for x in node.inputs)
-        passes_on = is_gate or node.op in _ACTIVATIONS or node.op in _CARRIERS
+        passes_on = is_gate or node.op in _ACTIVATIONS or node.op in CARRIERS
         if node in allowed and passes_on and node not in outputs and all(x in chosen for x in readers[node]):
             chosen.add(node)
     return chosen
@@ -119,4 +119,4 @@ def _suits(node: Node) -> bool:
     constants = [x.params.real() for x in node.inputs if x.op is Virtual.CONSTANT and node.op not in WEIGHTED]
     if any(not values.abs().max() <= _LARGEST_CONSTANT for values in constants):
         return False
-    return node.op in {*_CARRIERS, *_ACTIVATIONS, *_ARITHMETIC, *_AVERAGES}
+    return node.op in {*CARRIERS, *_ACTIVATIONS, *_ARITHMETIC, *_AVERAGES}

@@ -14,12 +14,12 @@ from xnnlower.backend.ir.sizes import count_varying
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Datatype, Op, PerTensor
 
-_CARRIERS = {*MOVEMENT, Op.MaxPooling2d}
+CARRIERS = {*MOVEMENT, Op.MaxPooling2d}
 
 
 def _can_carry(node: Node, type: Type) -> bool:
     """Whether the node gives the same elements when it runs in this type."""
-    if node.op not in _CARRIERS or node.type != FLOAT or node.bounds:
+    if node.op not in CARRIERS or node.type != FLOAT or node.bounds:
         return False
     if node.op is Op.StaticReshape and count_varying(node.shape) > 1:
         return False
@@ -38,7 +38,7 @@ def cancel_round_trip(node: Node, readers: Readers) -> Node | None:
     return inner.source if is_widening(inner) and inner.source.type == node.type else None
 
 
-@rule(*_CARRIERS)
+@rule(*CARRIERS)
 def widen_later(node: Node, readers: Readers) -> Node | None:
     if not all(map(is_widening, node.inputs)) or len({source.source.type for source in node.inputs}) > 1:
         return None

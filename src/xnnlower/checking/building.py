@@ -16,7 +16,6 @@ from xnnlower.loading.pte_files import input_names_method
 from xnnlower.loading.sizes import input_nodes
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.runtime.errors import LibraryError
-from xnnlower.runtime.library import xnnpack
 from xnnlower.runtime.thread_pool import ThreadPool
 from xnnlower.stock import runtime as stock_runtime  # noqa: F401  (quantizing outside a delegate needs its kernels' schemas)
 from xnnlower.support.errors import ToolError, failing_as
@@ -27,7 +26,6 @@ def partitioners(**options: Any) -> Callable[..., XnnpackPartitioner]:
     try:
         XnnpackPartitioner(**options)
         if options.get("tune"):
-            xnnpack()
             ThreadPool(options.get("threads", 1)).close()
     except (ValueError, LibraryError) as error:
         raise ToolError(str(error)) from None

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from xnnlower.backend.reading.calls import module_of, name_of
 from xnnlower.loading.programs import as_tensors, flat_module, is_quantized
+from xnnlower.partitioner.planning import is_within, unknown_modules
 from xnnlower.runtime.accuracy import relative_error
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import Progress
@@ -28,15 +29,15 @@ _LAYERS = ("aten.linear", "aten.conv", "aten.addmm", "aten.mm", "aten.bmm", "ate
 _SAMPLES_FOR_LOSS = 4
 
 
-def check_module_names(names: Iterable[str], programs: Iterable[ExportedProgram]) -> None:
-    modules = {module_of(node) for program in programs for node in program.graph.nodes}
-    for name in names:
-        if not any(_is_within(module, [name]) for module in modules):
-            raise ToolError(f"the model has no module {name} to keep in float32")
+def check_module_names(names: Sequence[str], programs: Iterable[ExportedProgram]) -> None:
+    for program in programs:
+        names = unknown_modules(program, names)
+    if names:
+        raise ToolError(f"the model has no module {names[0]} to keep in float32")
 
 
 def fragile_modules(
-    program: ExportedProgram, samples: Sequence[list[Any]], kept: Collection[str], notes: list[str], progress: Progress
+    program: ExportedProgram, samples: Sequence[list[Any]], kept: Sequence[str], notes: list[str], progress: Progress
 ) -> list[str]:
     """`kept`, then the modules whose values near float16's limit, then as few as needed of those that lose most."""
     progress(f"Trying float16 on {len(samples)} sample(s)")
@@ -46,10 +47,10 @@ def fragile_modules(
         survey = _Survey(program)
         exact.append(survey.results(sample))
         overflowing |= survey.overflowing
-    found = [name for name in overflowing if not _is_within(name, kept)]
+    found = [name for name in overflowing if not is_within(name, kept)]
     _note(notes, found, "whose values come near the largest of float16")
     spared = [*kept, *found]
-    layers = [name for name in survey.layers if not _is_within(name, spared)]
+    layers = [name for name in survey.layers if not is_within(name, spared)]
 
     def error(is_rounded: Callable[[str], bool], count: int = _SAMPLES_FOR_LOSS) -> float:
         runs = (_Rounding(program, is_rounded).results(sample) for sample in samples[:count])
@@ -57,7 +58,7 @@ def fragile_modules(
         return max((relative_error(*pair) for pair in pairs), default=0.0)
 
     def is_close_without(modules: Sequence[str]) -> bool:
-        return error(lambda name: not _is_within(name, [*spared, *modules])) <= _ALLOWED_ERROR
+        return error(lambda name: not is_within(name, [*spared, *modules])) <= _ALLOWED_ERROR
 
     # Any change to a quantized model flips roundings in it, which would hide what each layer loses.
     if is_quantized(program) or is_close_without([]):
@@ -67,10 +68,6 @@ def fragile_modules(
     lossy = layers[: bisect.bisect_left(range(len(layers)), True, key=lambda count: is_close_without(layers[:count]))]
     _note(notes, lossy, "which lose most in float16")
     return [*spared, *lossy]
-
-
-def _is_within(name: str, modules: Collection[str]) -> bool:
-    return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
 def _note(notes: list[str], modules: Sequence[str], reason: str) -> None:

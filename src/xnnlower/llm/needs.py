@@ -1,8 +1,8 @@
 """What language models need beyond this package's own dependencies."""
 
-import importlib
 import importlib.util
 
+from xnnlower.stock import runtime as stock_runtime
 from xnnlower.support.errors import ToolError, failing_as
 
 
@@ -15,4 +15,4 @@ def require_transformers() -> None:
 
 def require_attention_kernels() -> None:
     with failing_as("this build of ExecuTorch lacks its attention and cache operators"):
-        importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
+        stock_runtime.load_llm_kernels()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import importlib.resources
 from pathlib import Path
 from typing import Any
@@ -72,10 +71,10 @@ def _shipped(name: str) -> str:
 
 def _read(path: FilePath) -> str:
     try:
-        data = Path(path).expanduser().read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ToolError(f"can't read the calibration text {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise ToolError(f"the calibration text {path} is not UTF-8, from byte {error.start} on") from error
-    return text.replace("\r\n", "\n")
+        raise ToolError(
+            f"the calibration text {path} is not UTF-8, from byte {error.start} on; save it as UTF-8"
+        ) from error

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from xnnlower.serialization.pte import describe
+from xnnlower.stock import runtime as stock_runtime
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.files import FilePath
 
@@ -80,7 +81,7 @@ def _read_pt2(path: Path) -> ExportedProgram:
             graph = archive.read(str(graphs[0])).decode()
         _register_containers(graph)
         if "torch.ops.llama." in graph:
-            importlib.import_module("executorch.extension.llm.custom_ops.custom_ops")
+            stock_runtime.load_llm_kernels()
         # A program that was quantized before it was saved calls operators that these two define.
         importlib.import_module("torch.ao.quantization.fx._decomposed")
         importlib.import_module("torchao.quantization.quant_primitives")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from xnnlower.backend.reading.calls import module_of
 from xnnlower.quantization.conditioning import Basis
 from xnnlower.quantization.linears import (
     drop_unused_tensors,
@@ -77,7 +78,9 @@ def quantize_weights(
     for node, moments in input_moments(module, linears, samples):
         progress(f"Rounding layer {len(choices) + 1} of {len(linears)}")
         if not moments.isfinite().all():
-            raise ToolError(f"the calibration samples give {_module_of(node)} an input that is NaN or infinite")
+            raise ToolError(
+                f"the calibration samples give {module_of(node) or node.name} an input that is NaN or infinite"
+            )
         is_table = _identity(module, node) in tables
         choices[node] = _choose(weight_of(module, node), moments, bits, is_table)
         if not is_table:
@@ -125,14 +128,9 @@ def _widen_the_costliest(choices: dict[fx.Node, _Choice], costs: dict[fx.Node, t
 
 def _layer(module: fx.GraphModule, node: fx.Node, bits: int, reason: str) -> Layer:
     rows, columns = weight_of(module, node).shape
-    return Layer(_module_of(node), rows, columns, bits, reason)
+    return Layer(module_of(node) or node.name, rows, columns, bits, reason)
 
 
 def _identity(module: fx.GraphModule, node: fx.Node) -> tuple[object, ...]:
     matrix = weight_of(module, node)
     return matrix.data_ptr(), matrix.shape, matrix.stride()
-
-
-def _module_of(node: fx.Node) -> str:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return paths[-1] if paths and paths[-1] else node.name
