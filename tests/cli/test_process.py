@@ -1,6 +1,7 @@
 """What shows only in a process of the command's own."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -20,6 +21,17 @@ def test_starts_without_torch(files, tmp_path, arguments):
     log = command(*arguments, "--debug", folder=tmp_path, python_options=["-X", "importtime"]).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "xnnlower.cli.main" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize("closed", [["stdout"], ["stdout", "stderr"]])
+def test_reader_that_leaves_early_changes_nothing(files, tmp_path, closed):
+    reader, writer = os.pipe()
+    os.close(reader)
+    line = [sys.executable, "-m", "xnnlower", "profile", files / "cnn.pte", "--trace", tmp_path / "trace.json"]
+    finished = subprocess.run(line, **{"stderr": subprocess.PIPE} | dict.fromkeys(closed, writer), text=True)
+    os.close(writer)
+    assert finished.returncode == 0 and finished.stderr in (None, "Timing 10 runs\n")
+    assert (tmp_path / "trace.json").exists()
 
 
 def test_streams_hold_only_results_and_progress(tmp_path):

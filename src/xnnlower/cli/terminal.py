@@ -37,12 +37,18 @@ def consoles(keep_noise: bool) -> Iterator[tuple[Console, Console]]:
         yield results, messages
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader such as `head` has left. The command still does its work, and keeps its exit status."""
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 @contextlib.contextmanager
 def _console(descriptor: int) -> Iterator[Console]:
-    # A reader such as `head` may leave before the end.
-    with contextlib.suppress(BrokenPipeError), open(os.dup(descriptor), "w", errors="backslashreplace") as file:
+    with open(os.dup(descriptor), "w", errors="backslashreplace") as file:
         width = None if file.isatty() else _PIPE_WIDTH
-        yield Console(file=file, width=width, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        yield _Console(file=file, width=width, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 @contextlib.contextmanager
