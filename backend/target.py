@@ -14,6 +14,8 @@ import re
 import cpuinfo
 from packaging.version import Version
 
+from xnnlower.serialization.requirements import INT64_RESULTS
+
 
 class Feature(enum.Flag):
     NONE = 0
@@ -56,10 +58,6 @@ class Target:
             raise ValueError(f'runtime must be an ExecuTorch version from 1.0, as a string like "1.1", not {runtime!r}')
         return Target(_host() if name == "host" else name, runtime)
 
-    def serves(self, version: str) -> bool:
-        """Whether this version of ExecuTorch must load the file."""
-        return Version(version) >= Version(self.runtime or DEFAULT_RUNTIME)
-
     def has_runtime(self, version: str) -> bool:
         """Whether the file may use what came with this version."""
         return Version(version) <= Version(self.runtime or DEFAULT_RUNTIME)
@@ -68,6 +66,11 @@ class Target:
     def computes_in_half(self) -> bool:
         """Not if an older runtime than 1.5 is named, which can't load float16 nodes on every CPU of this kind."""
         return self.runtime is None or self.has_runtime("1.5") or self.has(Feature.FLOAT16)
+
+    @property
+    def gives_int64(self) -> bool:
+        """A file that names no runtime may meet any, and the oldest crash on such a result."""
+        return self.runtime is not None and self.has_runtime(INT64_RESULTS)
 
     def has(self, feature: Feature) -> bool:
         return feature in _CPUS[self.cpu]

@@ -11,12 +11,13 @@ from collections.abc import Container
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
 
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.operators.registry import Trait, has_trait
-from xnnlower.backend.reading.calls import arguments_of, bodies_of, is_item, name_of, operator_of, tensors_of
+from xnnlower.backend.reading.bodies import bodies_of
+from xnnlower.backend.reading.calls import arguments_of, is_item, name_of, operator_of, tensors_of
 from xnnlower.backend.reading.constants import Constants
+from xnnlower.backend.reading.facts import facts_of
 
 
 class Demand(enum.IntEnum):
@@ -35,12 +36,16 @@ _END_AT_ZERO = {"sqrt", "rsqrt", "log", "log2", "log10", "pow"}
 _FRESH_VALUES = {*_ROUNDINGS, "clamp", "hardtanh", "where"}
 
 
-def exactness(program: ExportedProgram, constants: Constants) -> tuple[set[fx.Node], dict[fx.Node, Unsupported]]:
-    """The nodes to lower exactly, and those to decline."""
-    noisy = _noisy(program, constants)
+def exactness(
+    graph: fx.Graph, constants: Constants, caller: fx.Node | None
+) -> tuple[set[fx.Node], dict[fx.Node, Unsupported]]:
+    """The nodes to lower exactly, and those to decline. `caller` is the branch or loop that the graph is a body of."""
+    noisy = _noisy(graph, constants)
     demands: dict[fx.Node, tuple[Demand, fx.Node]] = {}
+    if caller and facts_of(caller).exact:
+        demands = dict.fromkeys(graph.output_node().all_input_nodes, (Demand.BITS, caller))
     exact, declined = set(), {}
-    for node in reversed(program.graph.nodes):
+    for node in reversed(graph.nodes):
         if node.op != "call_function" or node in constants or has_trait(node, Trait.NOISY | Trait.QUANTIZATION):
             continue
         demand, step = demands.get(node, (Demand.NONE, node))
@@ -52,10 +57,12 @@ def exactness(program: ExportedProgram, constants: Constants) -> tuple[set[fx.No
                 )
             else:
                 demand = Demand.NONE
-        if (own := _own_demand(node)) > demand:
-            demand, step = own, node
-        if demand:
+        # A step inside a branch asks for exact operands. Only in a scan do the results become operands again.
+        own = _own_demand(node)
+        if demand or (own and (not bodies_of(node) or node.target is torch.ops.higher_order.scan)):
             exact.add(node)
+        if own > demand:
+            demand, step = own, node
         if demand and not (node in noisy and has_trait(node, Trait.WEIGHTED)):
             for source in filter(_is_float, node.all_input_nodes):
                 if demand > demands.get(source, (Demand.NONE,))[0]:
@@ -94,10 +101,10 @@ def _is_approximated(node: fx.Node) -> bool:
     )
 
 
-def _noisy(program: ExportedProgram, constants: Constants) -> set[fx.Node]:
-    learned = {node for node in program.graph.nodes if node.name in program.graph_signature.inputs_to_parameters}
+def _noisy(graph: fx.Graph, constants: Constants) -> set[fx.Node]:
+    learned = set(filter(constants.is_parameter, graph.nodes))
     noisy: set[fx.Node] = set()
-    for node in filter(_is_float, program.graph.nodes):
+    for node in filter(_is_float, graph.nodes):
         if node in constants:
             if _reads(node, learned):
                 learned.add(node)

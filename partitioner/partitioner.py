@@ -17,8 +17,9 @@ from xnnlower.backend.context import PLACEMENT, Context, Options, Placement, Sto
 from xnnlower.backend.preprocess import BACKEND_ID
 from xnnlower.backend.target import Target
 from xnnlower.partitioner.planning import Policy, plan, unknown_modules
-from xnnlower.partitioner.preserving import operators_to_preserve, with_stand_ins
+from xnnlower.partitioner.preserving import operators_to_preserve
 from xnnlower.partitioner.report import Refusal
+from xnnlower.partitioner.respelling.steps import respelled
 from xnnlower.partitioner.selection import ConfigPrecisionType, Selection
 from xnnlower.runtime.library import xnnpack
 
@@ -73,7 +74,7 @@ class XnnpackPartitioner(Partitioner):
         self.report: list[Refusal] = []
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return with_stand_ins(exported_program, self._policy)
+        return respelled(exported_program, self._policy)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
         return operators_to_preserve(ep, self._policy), None

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from executorch.exir.delegate import executorch_call_delegate
 from torch import fx
@@ -11,18 +11,23 @@ from torch.export import ExportedProgram
 from xnnlower.backend.context import Context
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.frontend.checks import check
-from xnnlower.backend.reading.calls import is_item, item_of, module_of, tensors_of
+from xnnlower.backend.reading.bodies import DELEGABLE, all_bodies, bodies_of
+from xnnlower.backend.reading.calls import is_item, is_within, item_of, module_of, tensors_of
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.backend.reading.facts import FACTS, Facts
 from xnnlower.partitioner import cutting, grouping
-from xnnlower.partitioner.exactness import exactness
+from xnnlower.partitioner.branch_order import bears_reordering
 from xnnlower.partitioner.selection import Selection, float_linear_weights
 from xnnlower.partitioner.state import shared_state
-from xnnlower.partitioner.suspects import suspects
+from xnnlower.partitioner.studying import study
 from xnnlower.partitioner.trial import attempt, try_delegate
+from xnnlower.partitioner.whole_numbers import stranded
 
 _IDLE = Unsupported("no delegated computation is next to it, and a delegate would only pass the tensor through")
-_IN_CONTROL_FLOW = Unsupported("it is in the body of a branch or loop", "Move heavy work out of the body.")
+_OUT_OF_REACH = Unsupported("ExecuTorch delegates nothing inside this kind of loop", "Write the loop with scan or map.")
+_WOULD_REORDER = Unsupported(
+    "a delegate would reorder the graph, and ExecuTorch lets one branch overwrite another's results",
+    "Use to_edge_transform_and_lower.",
+)
 _CONSTANT_OUTSIDE = Unsupported("it is constant, but an operator outside the delegate reads it")
 
 
@@ -40,7 +45,7 @@ class Policy:
 
     def objection(self, node: fx.Node, constants: Constants) -> Unsupported | None:
         def run(node: fx.Node) -> None:
-            check(node, constants, self.context)
+            check(node, constants, self.context.options)
             self.selection.check(node)
 
         return attempt(node, run)
@@ -53,22 +58,29 @@ class Plan:
 
 
 def plan(program: ExportedProgram, policy: Policy) -> Plan:
-    nodes, constants = list(program.graph.nodes), policy.constants(program)
+    return _plan(program.graph, policy.constants(program), policy)
+
+
+def _plan(graph: fx.Graph, constants: Constants, policy: Policy, caller: fx.Node | None = None) -> Plan:
+    nodes = list(graph.nodes)
     operators = [node for node in nodes if _computes_tensors(node)]
-    (exact, declined), suspect = exactness(program, constants), suspects(program, constants)
-    for node in nodes:
-        node.meta[FACTS] = Facts(node in exact, node in suspect, is_within(module_of(node), policy.float32_modules))
-    refusals = declined | {
+    refusals = study(graph, constants, caller, policy.float32_modules) | {
         node: error for node in operators if node not in constants and (error := policy.objection(node, constants))
     }
+    if not bears_reordering(graph):
+        refusals = dict.fromkeys(operators, _WOULD_REORDER) | refusals
     group: Callable[..., grouping.Assignment] = grouping.by_operator if policy.per_op_mode else grouping.by_stage
     # A refusal changes the delegates around it, so they are tried again until all of them lower.
     while True:
         accepted = {node for node in operators if node not in constants and node not in refusals}
         claimed = accepted | {node for node in nodes if is_item(node) and item_of(node)[0] in accepted}
+        if failures := stranded(nodes, claimed, constants, policy.context.target.gives_int64):
+            refusals |= failures
+            continue
         calls = group(nodes, claimed)
         assignment = grouping.with_constants(nodes, calls, constants, refusals)
         failures = {node: _IDLE for node in grouping.idle_nodes(calls) if not is_item(node)}
+        failures = failures or _beside_empty_tensors(nodes, assignment, constants)
         if not (failures := failures or _all_failures(nodes, assignment, constants, policy)):
             break
         refusals |= failures
@@ -79,9 +91,25 @@ def plan(program: ExportedProgram, policy: Policy) -> Plan:
         if not (loses_operator or _all_failures(nodes, parts, constants, policy)):
             assignment = parts
     outside = {node: refusals.get(node, _CONSTANT_OUTSIDE) for node in operators if node not in assignment}
-    for body in control_flow_bodies(program.graph_module):
-        outside |= dict.fromkeys(filter(_computes_tensors, body.graph.nodes), _IN_CONTROL_FLOW)
-    return Plan(_delegates(nodes, assignment), outside)
+    delegates = _delegates(nodes, assignment)
+    for node, body in [(flow, body) for flow in operators for body in bodies_of(flow)]:
+        if node.target in DELEGABLE:
+            inner = _plan(body.graph, constants, policy, node)
+            delegates, outside = delegates + inner.delegates, outside | inner.refusals
+        else:
+            held = (each for module in (body, *all_bodies(body)) for each in module.graph.nodes)
+            outside |= dict.fromkeys(filter(_computes_tensors, held), _OUT_OF_REACH)
+    return Plan(delegates, outside)
+
+
+def _beside_empty_tensors(
+    nodes: list[fx.Node], assignment: grouping.Assignment, constants: Constants
+) -> dict[fx.Node, Unsupported]:
+    """A file whose only stored tensors outside the delegates are empty does not load. The smallest other one stays."""
+    sizes = {x: tensor.numel() for x in nodes if x.op == "placeholder" and x in constants for tensor in tensors_of(x)}
+    left = [size for node, size in sizes.items() if node.users and node not in assignment]
+    taken = [node for node in sizes if node in assignment]
+    return {min(taken, key=sizes.__getitem__): _CONSTANT_OUTSIDE} if taken and left and not any(left) else {}
 
 
 def _delegates(nodes: list[fx.Node], assignment: grouping.Assignment) -> list[list[fx.Node]]:
@@ -105,10 +133,6 @@ def unknown_modules(program: ExportedProgram, modules: Sequence[str]) -> list[st
     ]
 
 
-def is_within(path: str, modules: Sequence[str]) -> bool:
-    return any(f"{path}.".startswith(f"{module}.") for module in modules)
-
-
 def _failures(
     delegate: list[fx.Node], assignment: grouping.Assignment, constants: Constants, policy: Policy
 ) -> dict[fx.Node, Unsupported]:
@@ -120,13 +144,6 @@ def _failures(
     doubtful = (node for node in calls if any(x in constants and x not in own for x in node.all_input_nodes))
     failures = {node: error for node in doubtful if _computes_tensors(node) and (error := policy.objection(node, own))}
     return failures or try_delegate(calls, own)
-
-
-def control_flow_bodies(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
-    for child in module.children():
-        if isinstance(child, fx.GraphModule):
-            yield child
-            yield from control_flow_bodies(child)
 
 
 def _computes_tensors(node: fx.Node) -> bool:

@@ -2,12 +2,14 @@
 
 import math
 
+import torch
 from torch import fx
-from torch.export import ExportedProgram
 
 from xnnlower.backend.operators.registry import Trait, has_trait
-from xnnlower.backend.reading.calls import arguments_of, bodies_of, is_item, operator_of, tensors_of
+from xnnlower.backend.reading.bodies import bodies_of
+from xnnlower.backend.reading.calls import arguments_of, is_item, operator_of, tensors_of
 from xnnlower.backend.reading.constants import Constants
+from xnnlower.backend.reading.facts import facts_of
 
 _LOOKUPS = {"embedding", "embedding_byte", "index", "index_select", "gather", "index_put", "scatter", "topk", "sort"}
 # These give finite results for finite operands, short of overflow. Any operator that is not listed might not.
@@ -15,16 +17,20 @@ _FINITE = {
     *_LOOKUPS,
     *("add", "sub", "rsub", "mul", "neg", "abs", "clamp", "where", "minimum", "maximum", "floor", "ceil", "round"),
     *("sum", "mean", "cumsum", "amax", "amin", "max", "min", "tanh", "sigmoid", "sin", "cos", "erf", "atan"),
-    *("_to_copy", "_to_dim_order_copy", "copy", "arange", "scalar_tensor", "leaky_relu", "grid_sampler_2d"),
+    *("_to_copy", "_to_dim_order_copy", "copy", "arange", "scalar_tensor", "leaky_relu", "stored_weight"),
     *("max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa"),
 }
 _FINITE_TRAITS = Trait.MOVES | Trait.WEIGHTED | Trait.CLAMPS | Trait.NOISY
 
 
-def suspects(program: ExportedProgram, constants: Constants) -> set[fx.Node]:
-    nodes = list(program.graph.nodes)
+def suspects(graph: fx.Graph, constants: Constants, caller: fx.Node | None) -> set[fx.Node]:
+    """`caller` is the branch or loop that the graph is a body of."""
+    nodes = list(graph.nodes)
     # A model that looks for NaN expects some, also in its inputs.
     expects_nan = any(map(_tests_for_nan, nodes))
+    if caller:
+        feeds_itself = caller.target is torch.ops.higher_order.scan
+        expects_nan |= feeds_itself or any(facts_of(operand).suspect for operand in caller.all_input_nodes)
     found: set[fx.Node] = set()
     for node in nodes:
         if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_of(node)):
@@ -57,6 +63,8 @@ def _may_start_it(node: fx.Node, constants: Constants) -> bool:
         return (
             arguments["other"] not in constants if isinstance(arguments["other"], fx.Node) else not arguments["other"]
         )
+    if name == "pow":
+        return not isinstance(arguments["exponent"], int | float) or arguments["exponent"] not in range(65)
     if name == "where":
         # A stored mask value cannot be read yet.
         return any(arguments[branch] in constants for branch in ("x", "other"))

@@ -18,7 +18,7 @@ _FLAGS = {
     Op.DepthwiseConv2d: wire.SAME_PADDING | _TRANSIENT_INDIRECTION,
     Op.GlobalAvgPooling2d: wire.KEEP_DIMS,
     Op.StaticResizeBilinear2D: wire.ALIGN_CORNERS | _LEGACY_RESIZE,
-    # The stock partitioner sets wire.KEEP_DIMS on pooling nodes, where it means nothing.
+    # The stock partitioner sets KEEP_DIMS on pooling nodes, where it means nothing.
     **dict.fromkeys(wire.POOLINGS, wire.SAME_PADDING | wire.KEEP_DIMS),
 }
 _HONOUR_BOUNDS = WEIGHTED | wire.POOLINGS | {Op.Add, Op.Subtract, Op.Multiply, Op.Div, Op.Clamp, Op.GlobalAvgPooling2d}

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.graph import BINARY, CONVOLUTIONS, POOLINGS, UNARY, WEIGHTED, Datatype, Graph, Op
-from xnnlower.serialization.program import XNNPACK_BACKEND, Program
+from xnnlower.serialization.program import XNNPACK_BACKEND, Method, Program, Tensor
 
 OLDEST_RUNTIME = "1.0"
+INT64_RESULTS = "1.4.1"  # The oldest release that is known not to crash on a delegate's int64 result.
 _NODES_SINCE = {Op.Copy: "1.1", Op.Sin: "1.1", Op.Cos: "1.1", Op.ApproxGelu: "1.6"}
 ARITHMETIC = frozenset(
     {
@@ -47,6 +48,8 @@ def requirements_of(program: Program) -> Requirements:
     delegates = [call.delegate for method in methods for call in method.delegate_calls]
     graphs = [read_blob(delegate.blob) for delegate in delegates if delegate.backend == XNNPACK_BACKEND]
     runtime, reason = oldest_runtime(graphs)
+    if any(map(_gives_int64, methods)):
+        runtime, reason = max((runtime, reason), (INT64_RESULTS, "an int64 result"))
     computes_in_half = any(
         node.op in ARITHMETIC and graph.values[node.outputs[0]].datatype is Datatype.FP16
         for graph in graphs
@@ -81,6 +84,12 @@ def _needs(graph: Graph) -> Iterator[tuple[str, str]]:
             yield "1.5", "a convolution with a float16 filter"
         elif node.op is Op.FullyConnected and graph.values[node.outputs[0]].datatype is Datatype.BF16:
             yield "1.5", "a linear with a bfloat16 result"
+
+
+def _gives_int64(method: Method) -> bool:
+    calls = (call for call in method.delegate_calls if call.delegate.backend == XNNPACK_BACKEND)
+    results = (method.values[call.arguments[i]] for call in calls for i in read_blob(call.delegate.blob).outputs)
+    return any(isinstance(value, Tensor) and value.dtype == "int64" for value in results)
 
 
 def _is_built_in(operator: str) -> bool:

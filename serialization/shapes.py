@@ -52,7 +52,7 @@ def output_shape(node: Node, operands: Sequence[Shape]) -> Shape:
             batch, height, width, channels = _image(shape)
             height = (pooling.padding_top + height + pooling.padding_bottom) // pooling.kernel_height
             width = (pooling.padding_left + width + pooling.padding_right) // pooling.kernel_width
-            require(height > 0 and width > 0, "the window is larger than the image")
+            require(0 not in (height, width), "the window is larger than the image")
             return (batch, height, width, channels)
         case wire.Resize(new_height, new_width):
             batch, _, _, channels = _image(shape)

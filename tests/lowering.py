@@ -13,6 +13,7 @@ from executorch.exir import EdgeCompileConfig, to_edge, to_edge_transform_and_lo
 from torch.utils import _pytree as pytree
 
 from xnnlower import XnnpackPartitioner, runtime
+from xnnlower.backend.reading.bodies import all_bodies
 from xnnlower.serialization.blob import read_blob
 from xnnlower.stock import runtime as stock_runtime
 
@@ -51,10 +52,12 @@ class Lowered:
 
 
 def summarize(edge, report=()):
-    module = edge.exported_program().graph_module
+    top = edge.exported_program().graph_module
     graphs, outside = [], []
-    for node in module.graph.nodes:
-        if node.op == "get_attr" and hasattr(delegate := getattr(module, node.target), "processed_bytes"):
+    for node in (each for module in (top, *all_bodies(top)) for each in module.graph.nodes):
+        if node.op == "get_attr" and hasattr(
+            delegate := getattr(node.graph.owning_module, node.target), "processed_bytes"
+        ):
             graphs.append(read_blob(delegate.processed_bytes))
         elif node.op == "call_function" and node.target is not operator.getitem:
             computes = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)

@@ -88,5 +88,9 @@ def affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     return x if shift is None else add(x, shift)
 
 
+def truncated(x: Tensor) -> Tensor:
+    return add(unary(Op.Floor, clamp(x, low=0)), unary(Op.Ceiling, clamp(x, high=0)))
+
+
 def reciprocal_sqrt(x: Tensor) -> Tensor:
     return unary(Op.ReciprocalSquareRoot, x)

@@ -11,11 +11,12 @@ from xnnlower.backend.builder.elementwise import add, as_tensor, divide, multipl
 from xnnlower.backend.builder.movement import pad
 from xnnlower.backend.builder.products import matmul
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.builder.windows import running_total
 from xnnlower.backend.errors import NeedsStaticSize
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.sizes import Shape, Size, Varying, count_varying, largest, product
-from xnnlower.serialization.graph import SAME_PADDING, Convolution, Op, Pooling
+from xnnlower.serialization.graph import SAME_PADDING, Op, Pooling
 
 _LONGEST_DYNAMIC_WINDOW = 2**16
 _LANES = (32, 16, 8)
@@ -105,7 +106,7 @@ def centered(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
     """
     pieces, reduced = _pieces(x, axes)
     reduced = [axis for axis in reduced if pieces.shape[axis] != 1]
-    if reduced and pieces.unexpanded().shape == pieces.shape:
+    if reduced and pieces.unexpanded().shape == pieces.shape and not x.is_rigid:
         # Both means can then read their input as it lies.
         groups = _mean_groups(pieces, reduced)
         x = Tensor.restored(pieces.stored(groups), groups, pieces.shape).reshape(x.shape)
@@ -151,7 +152,7 @@ def greatest(x: Tensor, axes: Collection[int]) -> Tensor:
         if size != 1:
             if isinstance(size, Varying) and largest(size) > _LONGEST_DYNAMIC_WINDOW:
                 raise NeedsStaticSize(f"a maximum needs an upper bound of at most {_LONGEST_DYNAMIC_WINDOW}")
-            groups = _maximum_groups(core, axis)
+            groups = window_groups(core, axis)
             source = core.stored(groups)
             # SAME padding makes one window cover whatever length the axis has at run time.
             window = Pooling(kernel_width=largest(size), stride_width=largest(size))
@@ -162,7 +163,8 @@ def greatest(x: Tensor, axes: Collection[int]) -> Tensor:
     return x
 
 
-def _maximum_groups(x: Tensor, axis: int) -> list[list[int]]:
+def window_groups(x: Tensor, axis: int) -> list[list[int]]:
+    """NHWC, with the axis as the width."""
     order = [other for other in x.memory_order() if x.shape[other] != 1]
     outer, inner = order[: order.index(axis)], order[order.index(axis) + 1 :]
     if x.is_rigid:
@@ -190,16 +192,4 @@ def positions(size: Size) -> Tensor:
     """1, 2, ... up to `size`."""
     if isinstance(size, int):
         return as_tensor(torch.arange(1.0, size + 1))
-    # A prefix sum over ones: each step adds the element twice as far back.
-    node = add(Tensor.of(nodes.zeros(size)), 1.0).reshape((1, size, 1, 1)).contiguous()
-    pair = nodes.constant(torch.ones(1, 2, 1, 1))
-    for distance in (1 << bit for bit in range((largest(size) - 1).bit_length())):
-        params = Convolution(
-            padding_top=distance,
-            kernel_height=2,
-            dilation_height=distance,
-            group_input_channels=1,
-            group_output_channels=1,
-        )
-        node = nodes.make(Op.DepthwiseConv2d, node, pair, params=params)
-    return Tensor.of(node).reshape((size,))
+    return running_total(add(Tensor.of(nodes.zeros(size)), 1.0), 0)

@@ -14,7 +14,7 @@ from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.layers import depthwise
-from xnnlower.backend.ir.sizes import Size
+from xnnlower.backend.ir.sizes import Size, largest
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.serialization.graph import Convolution, Op, Pooling
 
@@ -89,12 +89,28 @@ def pool(op: Op, x: Tensor, slides: dict[int, Slide], channels: int | None = Non
         height, width = [Slide(), *(slides[axis] for axis in now)][-2:]
         source, fields = x.stored(groups), window_fields(height, width)
         if op is Op.DepthwiseConv2d:
-            ones = torch.ones(1, height.kernel, width.kernel, static(source.shape[3], "an exact average"))
+            ones = torch.ones(1, height.kernel, width.kernel, static(source.shape[3], "a sum along another axis"))
             node = depthwise(source, Weights(ones), **fields)
         else:
             node = nodes.make(op, source, params=Pooling(**fields))
         shape = tuple(slides[axis].positions(size) if axis in now else size for axis, size in enumerate(x.shape))
         x = Tensor.restored(node, groups, shape)
+    return x
+
+
+def running_total(x: Tensor, axis: int) -> Tensor:
+    """Each step adds the three elements before, and reaches four times as far back as the last."""
+    others = [other for other in range(x.rank) if other != axis and isinstance(x.shape[other], int)]
+    channels = max(others, key=lambda other: largest(x.shape[other]), default=None)
+    order = x.memory_order()
+    if any(other not in others for other in order[order.index(axis) + 1 :]):
+        # A filter has a fixed number of channels, so other dynamic axes must lie outside.
+        groups = [[other] for other in sorted(order, key=lambda other: (other in others, other == axis))]
+        x = Tensor.restored(x.stored(groups), groups, x.shape)
+    reach = 1
+    while reach < largest(x.shape[axis]):
+        x = pool(Op.DepthwiseConv2d, x, {axis: Slide(4, dilation=reach, before=3 * reach)}, channels)
+        reach *= 4
     return x
 
 

@@ -23,7 +23,7 @@ WIDENED = {
     torch.bool: quantized_type(torch.uint8),
 }
 # The runtime widens an int64 output from the int32 that it finds there.
-_LEAVING = {**WIDENED, torch.int64: Type(Datatype.INT32)}
+_LEAVING = {**WIDENED, **dict.fromkeys([torch.int32, torch.int64], Type(Datatype.INT32))}
 
 
 def input_tensor(node: fx.Node, position: int) -> Tensor:
@@ -36,10 +36,12 @@ def input_tensor(node: fx.Node, position: int) -> Tensor:
 
 def output_node(node: fx.Node, tensor: object) -> Node:
     value = value_of(node)
-    if not isinstance(tensor, Tensor) or not (value.dtype in _LEAVING or tensor.node.type.quantization):
+    if not isinstance(tensor, Tensor) or not (value.dtype in _LEAVING or value.dtype in (torch.int8, torch.uint8)):
         raise Unsupported("its result is read outside the delegate, and cannot leave in that form")
     stored = tensor.stored(_memory_groups(value))
-    return nodes.convert(stored, _LEAVING.get(value.dtype, stored.type))
+    if value.dtype in _LEAVING:
+        return nodes.convert(stored, _LEAVING[value.dtype])
+    return stored if stored.type.quantization else nodes.convert(stored, quantized_type(value.dtype))
 
 
 def _memory_groups(value: torch.Tensor) -> list[list[int]]:

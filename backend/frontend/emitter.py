@@ -23,7 +23,7 @@ from xnnlower.backend.ir.sizes import Size, Varying, example_shape, shape_of, si
 from xnnlower.backend.ir.weights import LARGE, Weights
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.casts import cast
-from xnnlower.backend.operators.quantization import real_values
+from xnnlower.backend.operators.quantization import integer_values
 from xnnlower.backend.operators.registry import Call, OpConfig, Trait, config_of, has_trait
 from xnnlower.backend.reading.calls import arguments_of, is_item, item_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
@@ -110,9 +110,8 @@ class Emitter:
         result = config.visitor(**given)
         results = result if isinstance(result, list) else [result]
         if is_rounded(node):
-            results = [
-                x if x.is_constant else cast(x, wanted.dtype) for x, wanted in zip(results, expected, strict=False)
-            ]
+            pairs = zip(results, expected, strict=False)
+            results = [x if x.is_constant or not dtype.is_floating_point else cast(x, dtype) for x, (_, dtype) in pairs]
         tensors = [tensor for tensor in results if isinstance(tensor, Tensor)]
         for tensor, (shape, _) in zip(tensors, expected, strict=False):
             if tensor.shape != shape and example_shape(tensor.shape) == example_shape(shape):
@@ -138,7 +137,7 @@ class Emitter:
                 return tensor
             if not isinstance(tensor, Tensor):
                 raise Unsupported("it reads a quantization parameter that XNNPACK keeps to itself")
-            return tensor if tensor.node.type == FLOAT else real_values(tensor)
+            return tensor if tensor.node.type == FLOAT else integer_values(tensor)
         if isinstance(value, int | torch.SymInt):
             size = size_of(value)
             if isinstance(size, int) or name in config.dynamic_sizes:

@@ -8,7 +8,7 @@ float16 operators is it left out, so that they can be fused.
 import torch
 from torch import fx
 
-from xnnlower.backend.operators.registry import Trait, has_trait
+from xnnlower.backend.operators.registry import Trait, has_trait, uses_first_result_only
 from xnnlower.backend.reading.calls import arguments_of, is_item, tensors_of
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.backend.reading.facts import facts_of
@@ -25,6 +25,8 @@ def computes_in_half(node: fx.Node, constants: Constants) -> bool:
         return False
     # Eager computes in float32 and rounds once. Only for a layer is that too slow to copy.
     if facts_of(node).exact and not has_trait(node, Trait.WEIGHTED):
+        return False
+    if has_trait(node, Trait.INDEX_RESULT) and not uses_first_result_only(node):
         return False
     return all(arguments_of(node).get(name, 1) == 1 for name in _FACTORS)
 

@@ -7,7 +7,7 @@ from xnnlower.serialization.graph import CONCATENATIONS, Datatype, Op, PerTensor
 
 
 class Virtual(enum.Enum):
-    """Node kinds that the wire format lacks. Passes replace all but inputs and constants."""
+    """Node kinds that the wire format lacks. Passes replace all but inputs, constants and indices."""
 
     INPUT = enum.auto()  # params: position in the delegate's argument list
     CONSTANT = enum.auto()  # params: Weights
@@ -15,6 +15,7 @@ class Virtual(enum.Enum):
     ZEROS = enum.auto()  # Zeros along one dynamic axis. The emitter finds a tensor to measure them from.
     GATHER = enum.auto()  # inputs: data, constant indices. params: the axis
     DEQUANTIZE = enum.auto()  # inputs: constant integers, scales and zero points, one of each for a block
+    INDICES = enum.auto()  # The second result of the ArgMaxPooling2d that it reads.
     ORDERED = enum.auto()  # Finite values in the order of its input's, with NaN as the greatest.
     SETTLE = enum.auto()  # Passes 0 and 1, and turns NaN into one of them. params: which
     DYNAMIC_QUANTIZE = enum.auto()  # Lets a quantized linear or convolution quantize this input at run time.

@@ -151,6 +151,13 @@ def narrow(source: Node, axis: int, start: Size, length: Size) -> Node:
     raise NeedsStaticSize("a slice's bounds depend on a dynamic size")
 
 
+def corner(source: Node) -> Node:
+    """Its first element, in float32."""
+    source = source if source.rank else reshape(source, (1,))
+    ones, zeros = (1,) * source.rank, (0,) * source.rank
+    return convert(Node(Op.StaticSlice, (source,), ones, wire.Slice(zeros, ones), type=source.type), FLOAT)
+
+
 def pad(source: Node, before: Sequence[int], after: Sequence[int], value: float = 0.0) -> Node:
     if not any(before) and not any(after):
         return source

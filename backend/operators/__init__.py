@@ -4,6 +4,7 @@ from xnnlower.backend.operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    borders,
     casts,
     conditions,
     convolution,
@@ -15,6 +16,8 @@ from xnnlower.backend.operators import (  # noqa: F401
     quantization,
     reductions,
     resizing,
+    sampling,
+    sequences,
     slicing,
     views,
 )

@@ -16,6 +16,7 @@ from xnnlower.backend.builder.elementwise import (
     reciprocal_sqrt,
     scaled,
     subtract,
+    truncated,
     unary,
 )
 from xnnlower.backend.builder.logic import is_positive
@@ -82,9 +83,15 @@ def subtract_from(x: Operand, other: Operand, alpha: float, out: Result) -> Tens
     return subtract(_addend(other, out), scaled(x, alpha))
 
 
-@lowers(aten.trunc.default)
-def truncate(x: Tensor) -> Tensor:
-    return add(unary(Op.Floor, clamp(x, low=0)), unary(Op.Ceiling, clamp(x, high=0)))
+lowers(aten.trunc.default)(truncated)
+
+
+@lowers(aten.round.default)
+def round_to_even(x: Tensor) -> Tensor:
+    # From 2^23 on, floats are whole. So adding that much rounds, and what is larger needs no rounding.
+    small = clamp(x, -(2.0**23), 2.0**23)
+    offset = clamp(multiply(small, 2.0**30), -(2.0**23), 2.0**23)
+    return add(x, subtract(subtract(add(small, offset), offset), small))
 
 
 _NOT_FLOORED = Constraint(
@@ -97,7 +104,7 @@ _NOT_FLOORED = Constraint(
 
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, constraints=[_NOT_FLOORED])
 def divide_rounded(x: Operand, other: Operand, rounding_mode: str | None) -> Tensor:
-    return truncate(divide(x, other)) if rounding_mode else divide(x, other)
+    return truncated(divide(x, other)) if rounding_mode else divide(x, other)
 
 
 @lowers(aten.log1p.default, traits=Trait.APPROXIMATED)

@@ -10,6 +10,7 @@ from xnnlower.backend.builder.elementwise import Operand, add, maximum, minimum,
 from xnnlower.backend.builder.logic import difference, is_nan, is_nonzero, is_positive, negation, select
 from xnnlower.backend.builder.reductions import mean
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import evaluate
 from xnnlower.backend.ir.ranges import FLOAT_MAX
@@ -36,7 +37,15 @@ def _register_comparison(targets: Sequence[OpOverload], from_difference: Callabl
             x = x if dtypes["x"] == common else cast(x, common)
             if dtypes.get("other") != common:
                 other = cast(other, common) if isinstance(other, Tensor) else rounded(other, common)
+        elif common.itemsize == 1 and not (_fits(x, dtypes["x"], common) and _fits(other, dtypes.get("other"), common)):
+            raise Unsupported(f"eager would wrap an operand around to {common}", "Cast the bytes to int32 first.")
         return from_difference(difference(x, other))
+
+
+def _fits(operand: Operand, dtype: torch.dtype | None, common: torch.dtype) -> bool:
+    if isinstance(operand, Tensor) or common == torch.bool:
+        return dtype in (common, torch.bool, None)
+    return torch.iinfo(common).min <= operand <= torch.iinfo(common).max
 
 
 def _blank(operand: Operand, dtype: torch.dtype | None) -> Any:

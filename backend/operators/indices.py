@@ -1,24 +1,21 @@
 """The index of the largest or smallest element along an axis."""
 
-import math
 from typing import Any
 
-import torch
 from torch._ops import OpOverload
 
-from xnnlower.backend.builder.elementwise import add, as_tensor, binary, subtract, unary
-from xnnlower.backend.builder.movement import static
+from xnnlower.backend.builder.elementwise import unary
+from xnnlower.backend.builder.positions import first_greatest
 from xnnlower.backend.builder.reductions import greatest
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.sizes import example, largest, product, replaced, shape_of
 from xnnlower.backend.operators.arguments import Result, axes_of, axis_of
-from xnnlower.backend.operators.registry import INDICES_UNUSED, Call, Constraint, Trait, aten, lowers
+from xnnlower.backend.operators.registry import Call, Constraint, Trait, aten, lowers, uses_first_result_only
 from xnnlower.backend.reading.calls import value_of
 from xnnlower.serialization.graph import Op
 
 _FEWEST_RESULTS, _LONGEST_ROW = 64, 256
-_LIMITS = "for indices, the axis is static and `runtime` names 1.4.1 or later"
+_LIMITS = "for indices, the axis is static"
 
 
 def _has_many_results(call: Call) -> bool:
@@ -33,23 +30,11 @@ _WORTH_IT = Constraint(
     f"indices are wanted along one axis, for {_FEWEST_RESULTS} results or more; "
     f"a last axis is at most {_LONGEST_ROW} long",
     lambda call: (
-        _has_many_results(call) or (isinstance(value_of(call.node), list | tuple) and INDICES_UNUSED.holds(call))
+        _has_many_results(call) or (isinstance(value_of(call.node), list | tuple) and uses_first_result_only(call.node))
     ),
     "for few indices or long rows, ExecuTorch's own kernel is faster",
     "Nothing.",
 )
-
-
-def _first_greatest(x: Tensor, axis: int) -> Tensor:
-    size = static(x.shape[axis], "an index")
-    if not x.is_rigid:
-        # With the axis outermost, every step below runs along whole planes.
-        groups = [[axis], [other for other in x.memory_order() if other != axis]]
-        x = Tensor.restored(x.stored(groups), groups, x.shape)
-    x = unary(Virtual.ORDERED, x)
-    ruled_out = binary(Op.PReLU, subtract(x, greatest(x, [axis])), math.inf)
-    countdown = as_tensor(-torch.arange(float(size))).reshape(replaced((1,) * x.rank, axis, size))
-    return subtract(0.0, greatest(add(ruled_out, countdown), [axis]))
 
 
 def _register(index_only: OpOverload, with_values: OpOverload, is_least: bool) -> None:
@@ -65,7 +50,7 @@ def _register(index_only: OpOverload, with_values: OpOverload, is_least: bool) -
 
     @lowers(index_only, **options)
     def index(x: Tensor, dim: int, out: Result) -> Tensor:
-        return _first_greatest(flipped(x), axis_of(x, dim)).reshape(out.shape)
+        return first_greatest(flipped(x), axis_of(x, dim)).reshape(out.shape)
 
     @lowers(with_values, **options)
     def values_and_index(x: Tensor, dim: int, out: Result, used: list[int]) -> list[Tensor]:

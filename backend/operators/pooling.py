@@ -13,12 +13,14 @@ from torch._ops import OpOverload
 from xnnlower.backend.builder import reductions
 from xnnlower.backend.builder.elementwise import as_tensor, divide, scaled
 from xnnlower.backend.builder.movement import gather, pad, static
+from xnnlower.backend.builder.positions import greatest_in_windows
 from xnnlower.backend.builder.products import mix
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import Slide, pool
 from xnnlower.backend.ir.sizes import Size, Varying, largest, smallest
 from xnnlower.backend.operators.arguments import Result
-from xnnlower.backend.operators.registry import INDICES_UNUSED, Trait, aten, lowers
+from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers, uses_first_result_only
+from xnnlower.backend.reading.facts import facts_of
 from xnnlower.backend.reading.stand_ins import STAND_INS
 from xnnlower.serialization.graph import Op
 
@@ -65,21 +67,48 @@ def _unpadded(slides: dict[int, Slide]) -> dict[int, Slide]:
     return {axis: slide.but(before=0, after=0) for axis, slide in slides.items()}
 
 
+_PLAIN_INDICES = Constraint(
+    "if the indices are used, no NaN can reach it",
+    lambda call: uses_first_result_only(call.node) or not facts_of(call.arguments["x"]).suspect,
+    "its indices are used, and eager picks the last NaN of a window where XNNPACK would pick the first",
+    "Use the values alone: drop return_indices.",
+)
+_STATIC_FOR_INDICES = "for indices, pooled axes are static"
+
+
 @lowers(
     aten.max_pool2d_with_indices.default,
     aten.max_pool3d_with_indices.default,
-    traits=Trait.NATIVE_HALF,
-    constraints=[INDICES_UNUSED],
+    traits=Trait.NATIVE_HALF | Trait.INDEX_RESULT,
+    constraints=[_PLAIN_INDICES],
+    limits=_STATIC_FOR_INDICES,
 )
 def max_pool(
-    x: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool
-) -> Tensor:
+    x: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+    used: list[int],
+) -> list[Tensor]:
     window = PoolingWindow.of(x, kernel_size, stride, padding, dilation, ceil_mode)
     slides = window.reaching()
+    windows = {axis: _covered(slide, x.shape[axis]) for axis, slide in slides.items() if 1 in used}
+    indices = [greatest_in_windows(x, windows)] if windows else []
     # A dilated window can straddle a short axis, where XNNPACK would answer with an edge pixel.
     if any(smallest(x.shape[axis]) < slide.dilation for axis, slide in slides.items()):
         x, slides = _padded(x, slides, -math.inf), _unpadded(slides)
-    return pool(Op.MaxPooling2d, x, slides, window.channels)
+    return [pool(Op.MaxPooling2d, x, slides, window.channels), *indices]
+
+
+def _covered(slide: Slide, size: Size) -> list[range]:
+    """The elements under each position of the window."""
+    size = static(size, "an index")
+    starts = (i * slide.stride - slide.before for i in range(largest(slide.positions(size))))
+    return [
+        range(max(start, start % slide.dilation), min(start + slide.span, size), slide.dilation) for start in starts
+    ]
 
 
 @lowers(aten.avg_pool2d.default, aten.avg_pool3d.default)
@@ -134,14 +163,18 @@ def _adaptive(
     x = whole(x, [axis for axis in changed if out.shape[axis] == 1])
     slides = {}
     for axis in (axis for axis in changed if out.shape[axis] != 1):
-        old, new = static(x.shape[axis], "an adaptive window"), static(out.shape[axis], "an adaptive window")
-        windows = [range(i * old // new, -(-(i + 1) * old // new)) for i in range(new)]
+        windows = _adaptive_windows(x, out, axis)
         kernel, stride = len(windows[0]), windows[1].start
         if stride and all(window == range(i * stride, i * stride + kernel) for i, window in enumerate(windows)):
             slides[axis] = Slide(kernel, stride)
         else:
             x = uneven(x, axis, windows)
     return pool(op, x, slides, x.rank - count - 1)
+
+
+def _adaptive_windows(x: Tensor, out: Result, axis: int) -> list[range]:
+    old, new = (static(shape[axis], "an adaptive window") for shape in (x.shape, out.shape))
+    return [range(i * old // new, -(-(i + 1) * old // new)) for i in range(new)]
 
 
 def _uneven_mean(x: Tensor, axis: int, windows: list[range], divides: bool = True) -> Tensor:
@@ -177,8 +210,18 @@ def _register_adaptive_average(count: int, target: OpOverload) -> None:
 
 def _register_adaptive_maximum(count: int, target: OpOverload, traits: Trait = Trait.NONE) -> None:
     targets = [target, STAND_INS[target]] if target in STAND_INS else [target]
-    register = lowers(*targets, traits=traits, constraints=[INDICES_UNUSED], ignored=["output_size"], limits=_ADAPTIVE)
-    register(lambda x, out: _adaptive(Op.MaxPooling2d, reductions.greatest, _uneven_maximum, x, out, count))
+
+    @lowers(
+        *targets,
+        traits=traits | Trait.INDEX_RESULT,
+        constraints=[_PLAIN_INDICES],
+        ignored=["output_size"],
+        limits=f"{_ADAPTIVE}; {_STATIC_FOR_INDICES}",
+    )
+    def adaptive_maximum(x: Tensor, out: Result, used: list[int]) -> list[Tensor]:
+        windows = {axis: _adaptive_windows(x, out, axis) for axis in range(x.rank - count, x.rank) if 1 in used}
+        indices = [greatest_in_windows(x, windows)] if windows else []
+        return [_adaptive(Op.MaxPooling2d, reductions.greatest, _uneven_maximum, x, out, count), *indices]
 
 
 _register_adaptive_average(2, aten._adaptive_avg_pool2d.default)

@@ -17,10 +17,11 @@ from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
+from xnnlower.backend.ir.layers import is_widening
 from xnnlower.backend.ir.sizes import Shape, Size, product
 from xnnlower.backend.operators.registry import Trait, lowers
 from xnnlower.backend.reading.calls import arguments_of, target_of, value_of
-from xnnlower.serialization.graph import Datatype, PerTensor
+from xnnlower.serialization.graph import Datatype, Op, PerTensor
 
 decomposed = torch.ops.quantized_decomposed
 torchao_ops = torch.ops.torchao
@@ -60,6 +61,12 @@ def real_values(x: Tensor, scale: float = 1.0, zero_point: int = 0) -> Tensor:
     x = convert(x, FLOAT)
     x = x if math.isclose(scale, own.scale, rel_tol=1e-7) else scaled(x, scale / own.scale)
     return x if zero_point == own.zero_point else add(x, (own.zero_point - zero_point) * scale)
+
+
+def integer_values(x: Tensor) -> Tensor:
+    """Stored integers as the whole numbers that they are. Undoing a scale is not exact."""
+    values = real_values(x)
+    return values if is_widening(values.node) else unary(Op.Floor, add(values, 0.5))
 
 
 @lowers(decomposed.quantize_per_tensor.default, traits=Trait.QUANTIZATION, limits="to int8 or uint8")

@@ -15,7 +15,7 @@ _BOUNDED = "a reduced dynamic axis has an upper bound of at most 65,536"
 
 
 def _operand(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return x if dtype is None else cast(x, dtype)
+    return cast(x, dtype) if dtype and dtype.is_floating_point else x
 
 
 @lowers(aten.mean.default, aten.mean.dim, traits=Trait.READS_INTEGERS, ignored=["keepdim"])

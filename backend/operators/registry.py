@@ -20,12 +20,13 @@ aten = torch.ops.aten
 class Trait(enum.Flag):
     NONE = 0
     PRESERVED = enum.auto()  # Kept from being decomposed, where ExecuTorch allows that.
+    HAS_KERNEL = enum.auto()  # Preserved even if it is declined, since the runtime's kernel beats its decomposition.
     MOVES = enum.auto()  # Only rearranges or repeats elements, so it also takes bools and keeps weights quantized.
     VIEW = enum.auto()  # Leaves the elements in their order. A delegate of these alone would only pass data through.
     LIGHT = enum.auto()  # Best computed in the delegate that reads its result.
     BOOL_RESULT = enum.auto()
-    INDEX_RESULT = enum.auto()  # Gives int64 indices, which can only leave the delegate.
-    READS_INTEGERS = enum.auto()  # Takes int8, uint8 and int32 operands, as their values.
+    INDEX_RESULT = enum.auto()  # Its last result holds indices.
+    READS_INTEGERS = enum.auto()  # Takes any int32 operand, which eager would round to float too.
     QUANTIZATION = enum.auto()  # Sees integer operands as they are stored, and checks their types itself.
     NATIVE_HALF = enum.auto()  # Runs in float16 in a float16 model. The others run in float32.
     BROADCASTS = enum.auto()  # Elementwise: not folded where constant operands would make a much larger result.
@@ -34,6 +35,7 @@ class Trait(enum.Flag):
     FOLDS_IN_HALF = enum.auto()  # Joins the float16 layer before it if it can, and else runs in float32.
     APPROXIMATED = enum.auto()  # Eager is exact for some operands, as in sqrt(9), and XNNPACK need not be.
     NOISY = enum.auto()  # No two kernels agree on its last bit.
+    ACCUMULATES = enum.auto()  # Its layers count or place things, so `precision="fp16"` leaves them alone.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,16 +104,10 @@ def has_trait(node: fx.Node, trait: Trait) -> bool:
     return config is not None and bool(trait & config.traits)
 
 
-def _uses_first_result_only(call: Call) -> bool:
-    return all(is_item(user) and (item_of(user)[1] == 0 or not user.users) for user in call.node.users)
+def uses_first_result_only(node: fx.Node) -> bool:
+    return all(is_item(user) and (item_of(user)[1] == 0 or not user.users) for user in node.users)
 
 
-INDICES_UNUSED = Constraint(
-    "the indices are not used",
-    _uses_first_result_only,
-    "its indices are used, and XNNPACK computes only the values",
-    "Use the values alone: drop return_indices, or call amax or amin.",
-)
 STATISTICS_UNUSED = Constraint(
-    "the saved statistics are not used", _uses_first_result_only, "its saved statistics are used"
+    "the saved statistics are not used", lambda call: uses_first_result_only(call.node), "its saved statistics are used"
 )

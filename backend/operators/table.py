@@ -8,12 +8,14 @@ _INTRODUCTION = """\
 # Operators
 
 Generated from the op configs by `make docs`. These are the operators that reach the partitioner. Many more lower by
-decomposing into them, such as `stack`, `pixel_shuffle`, reflection padding, `rms_norm`, `std`, `masked_fill` and LSTMs.
+decomposing into them, such as `stack`, `pixel_shuffle`, `rms_norm`, `std`, `masked_fill`, LSTMs and
+[Fourier transforms](applications.md#sound-and-complex-numbers).
 
 For all of them:
 
 - Tensors are float32 or float16, or bfloat16 with `enable_bf16=True`. Comparisons, logic and data movement also take
-  bool. Casts, `mean` and `sum` also read int8, uint8 and int32.
+  bool. Any operator reads bytes, and casts, `mean` and `sum` read int32. Other integers need
+  [bounds](applications.md#integers-and-masks).
 - No tensor is empty, and no size depends on the data. A tensor that enters or leaves a delegate has at most 6 axes.
 - Any operator whose inputs are all constant is computed at export, whether or not it is listed.
 - With several dynamic axes in one tensor, an operator that has to split or merge one of them is declined.

@@ -35,12 +35,17 @@ def encode(outputs: Sequence[Node], input_count: int, source_map: bool = False, 
         return len(values) - 1
 
     for node in order:
-        if node.op is Virtual.CONSTANT:
+        if node.op is Virtual.INDICES:
+            ids[node] = ids[node.source] + 1
+        if node.op in (Virtual.CONSTANT, Virtual.INDICES):
             continue
         ids[node] = define(wire.Value(node.type.datatype, example_shape(node.shape), None, node.type.quantization))
         if node.op is Virtual.INPUT:
             continue
         assert isinstance(node.op, Op), f"{node} was left in the graph"
+        results = [ids[node]]
+        if node.op is Op.ArgMaxPooling2d:
+            results.append(define(wire.Value(wire.Datatype.INT32, example_shape(node.shape))))
         inputs, flags = [ids[source] for source in node.inputs if source in ids], node.flags
         if len(inputs) < len(node.inputs):
             transposed = _is_stored_transposed(node)
@@ -56,7 +61,7 @@ def encode(outputs: Sequence[Node], input_count: int, source_map: bool = False, 
             if source_map and node.origins:
                 sources[handle] = source_of(node.origins[0])
         nodes.append(
-            wire.Node(node.op, tuple(inputs), (ids[node],), _params(node), flags, node.bounds, handles[node.origins])
+            wire.Node(node.op, tuple(inputs), tuple(results), _params(node), flags, node.bounds, handles[node.origins])
         )
     graph = wire.Graph(
         nodes=tuple(nodes),

@@ -13,12 +13,12 @@ from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.nodes import has_true_shape
 from xnnlower.backend.ir.ranges import Ranges
 from xnnlower.backend.passes import guards
-from xnnlower.backend.passes.kernels import i8mm, interleaving, short_copies, special_shapes
+from xnnlower.backend.passes.kernels import few_channels, i8mm, interleaving, short_copies, special_shapes
 from xnnlower.backend.passes.legalize import lifetimes
 from xnnlower.backend.passes.legalize.steps import legalized
 from xnnlower.backend.passes.precision import half, int8, mixed, narrowing
 from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, sweep_once
-from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, weight_folding
+from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, input_scales, weight_folding
 from xnnlower.backend.passes.split import activations, attention, convolutions
 from xnnlower.backend.passes.variants import fastest_rules
 from xnnlower.backend.target import Feature
@@ -58,7 +58,7 @@ class Stage:
 
 
 STAGES: list[Stage] = []
-_SIMPLIFY = rules_of(constant_folding, algebra, copies, weight_folding)
+_SIMPLIFY = rules_of(constant_folding, algebra, copies, input_scales, weight_folding)
 
 
 def _stage(breaks_it: Callable[[Node], bool], is_optional: bool = True) -> Callable[[Run], Run]:
@@ -136,7 +136,7 @@ def precision(outputs: Sequence[Node], job: Job) -> list[Node]:
 def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No mean or softmax has a shape for which XNNPACK is slow."""
     for_i8mm = rules_of(i8mm) * job.context.target.has(Feature.I8MM)
-    outputs = rewrite(outputs, [*_SIMPLIFY, *rules_of(special_shapes, short_copies), *for_i8mm])
+    outputs = rewrite(outputs, [*_SIMPLIFY, *rules_of(special_shapes, short_copies, few_channels), *for_i8mm])
     if job.context.target.has(Feature.NEON) and not job.measurer:
         return rewrite(outputs, rules_of(interleaving))
     shuffles = fastest_rules(outputs, interleaving.pattern, interleaving.VARIANTS, job.measurer)

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -41,12 +42,6 @@ def item_of(node: fx.Node) -> tuple[fx.Node, int]:
     parent, index = node.args
     assert isinstance(parent, fx.Node) and isinstance(index, int)
     return parent, index
-
-
-def bodies_of(node: fx.Node) -> list[fx.GraphModule]:
-    """The branches or the loop body that the node runs, if it is control flow."""
-    held = (getattr(node.graph.owning_module, str(x.target), None) for x in node.all_input_nodes if x.op == "get_attr")
-    return [module for module in held if isinstance(module, fx.GraphModule)]
 
 
 def value_of(node: fx.Node) -> Any:
@@ -91,6 +86,10 @@ def _broadcast(given: Any, argument: Any) -> Any:
 def module_of(node: fx.Node) -> str:
     """The path of the innermost module that the node belongs to."""
     return next((path for path, _ in reversed(list((node.meta.get("nn_module_stack") or {}).values()))), "")
+
+
+def is_within(path: str, modules: Sequence[str]) -> bool:
+    return any(f"{path}.".startswith(f"{module}.") for module in modules)
 
 
 def location_of(node: fx.Node) -> tuple[str, str, str]:

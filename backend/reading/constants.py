@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from xnnlower.backend.reading.bodies import all_bodies
 from xnnlower.backend.reading.calls import is_item, target_of, tensors_of, value_of
+from xnnlower.backend.reading.stand_ins import STORED_WEIGHT
 
 aten = torch.ops.aten
 
@@ -40,12 +42,21 @@ class Constants:
         }
         self._values: dict[fx.Node, Any] = {}
         self._nodes: set[fx.Node] = set()
-        for node in program.graph.nodes:
-            if node.op == "placeholder" and node.name in stored and node not in excluded:
-                self._values[node] = stored[node.name]
+        self._parameters = {node for node in program.graph.nodes if node.name in signature.inputs_to_parameters}
+        placeholders = program.graph.find_nodes(op="placeholder")
+        self.extend(program.graph, {x: stored[x.name] for x in placeholders if x.name in stored and x not in excluded})
+        for body in all_bodies(program.graph_module):
+            self.extend(body.graph, {})
+
+    def extend(self, graph: fx.Graph, given: Mapping[fx.Node, Any]) -> None:
+        """Take in a graph, of whose placeholders these have known values."""
+        self._values |= given
+        for node in graph.nodes:
+            if node in given or (_is_foldable(node) and all(x in self._nodes for x in node.all_input_nodes)):
                 self._nodes.add(node)
-            elif _is_foldable(node) and all(source in self._nodes for source in node.all_input_nodes):
-                self._nodes.add(node)
+
+    def is_parameter(self, node: fx.Node) -> bool:
+        return node in self._parameters or target_of(node) is STORED_WEIGHT
 
     def __contains__(self, node: object) -> bool:
         return node in self._nodes
@@ -107,7 +118,7 @@ def _is_foldable(node: fx.Node) -> bool:
     target, results = target_of(node), tensors_of(node)
     return (
         target is not None
-        and target.namespace in _PURE_NAMESPACES
+        and (target.namespace in _PURE_NAMESPACES or target is STORED_WEIGHT)
         and not target._schema.is_mutable
         and not _is_random(node)
         and bool(results)

@@ -10,7 +10,8 @@ FACTS = "xnnlower_facts"  # The key in a node's meta.
 class Facts(NamedTuple):
     exact: bool = False  # A step function reads the result, so it must be rounded no more than eager rounds it.
     suspect: bool = False  # It may hold NaN or infinity.
-    keeps_float32: bool = False  # The user spared its module from `precision="fp16"`.
+    keeps_float32: bool = False  # `precision="fp16"` leaves it alone.
+    whole: bool = False  # Its integers are exact in float32.
 
 
 def facts_of(node: fx.Node) -> Facts:

@@ -1,11 +1,12 @@
-"""Other spellings of operators that ExecuTorch's default checks mishandle before any partitioner runs.
+"""Other spellings of what ExecuTorch mishandles before any partitioner runs.
 
-They reject adaptive max pooling, which is outside the core set, yet has no decomposition to be preserved from.
-Operators outside the aten namespace pass. And they take the `len` of a split's first result, which fixes a dynamic
-batch at the example's size with no word.
+It gives a delegate in a branch or loop no weights. Its default checks reject adaptive max pooling, which is outside the
+core set, yet has no decomposition to be preserved from. Operators outside the aten namespace pass. And they take the
+`len` of a split's first result, which fixes a dynamic batch at the example's size with no word.
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -23,6 +24,21 @@ def _define(count: int) -> tuple[OpOverload, OpOverload]:
 
 
 STAND_INS = dict(map(_define, (2, 3)))
+
+# The caller's program owns these tensors, and outlives its lowering.
+_WEIGHTS: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+_LIBRARY.define("stored_weight(int key, int[] size, ScalarType dtype) -> Tensor")
+_LIBRARY.impl("stored_weight", lambda key, size, dtype: _WEIGHTS[key].detach(), "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "xnnlower::stored_weight", lambda key, size, dtype: torch.empty(size, dtype=dtype), lib=_LIBRARY
+)
+STORED_WEIGHT = torch.ops.xnnlower.stored_weight.default
+
+
+def naming(weight: torch.Tensor) -> tuple[int, list[int], torch.dtype]:
+    """The arguments with which STORED_WEIGHT gives this tensor."""
+    _WEIGHTS[id(weight)] = weight
+    return id(weight), list(weight.shape), weight.dtype
 
 
 def _split_with_sizes(x: torch.Tensor, split_sizes: Sequence[int], dim: int = 0) -> list[torch.Tensor]:

@@ -77,9 +77,9 @@ def test_adaptive(flow):
     check(each(*functions), negative(2, 3, 6, 8), flow=flow)
 
 
-def test_used_indices_are_declined_and_still_run():
-    model = Model(lambda x: F.max_pool2d(x.relu(), 2, return_indices=True))
-    (refusal,) = check(model, torch.randn(1, 2, 4, 4), outside=["max_pool2d_with_indices"]).report
+def test_indices_among_nan_are_declined_and_still_run():
+    model = Model(lambda x: F.max_pool2d(x.sqrt(), 2, return_indices=True))
+    (refusal,) = check(model, torch.randn(1, 2, 4, 4), outside=["max_pool2d_with_indices"], runtime="1.5").report
     assert "indices are used" in refusal.reason
 
 

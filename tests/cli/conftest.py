@@ -51,7 +51,7 @@ def xnnlower(capfd, tmp_path, monkeypatch):
 def files(tmp_path_factory):
     """A folder of .pte and .pt2 files, which tests only read."""
     folder = tmp_path_factory.mktemp("mes modèles")
-    for build in (models.cnn, models.difference, models.running_sum):
+    for build in (models.cnn, models.difference, models.error_function):
         tools.lower(build(), folder / f"{build.__name__}.pte", check=False)
     torch.export.save(torch.export.export(*models.cnn()), folder / "cnn.pt2")
     torch.export.save(models.difference(), folder / "difference.pt2")

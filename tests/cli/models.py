@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 from torch.export import Dim, export
-from torch.nn import functional
 
 
 def cnn():
@@ -29,19 +28,19 @@ def difference():
     return export(Difference().eval(), (torch.randn(2, 4), 3), {"right": torch.randn(2, 4)}, dynamic_shapes=shapes)
 
 
-class RunningSum(nn.Module):
+class ErrorFunction(nn.Module):
     def forward(self, x):
-        return x.sin().cumsum(-1).relu()
+        return x.sin().erf().relu()
 
 
-def running_sum():
-    return RunningSum().eval(), torch.randn(2, 4)
+def error_function():
+    return ErrorFunction().eval(), torch.randn(2, 4)
 
 
 class Unloadable(nn.Module):
     def forward(self, x):
-        total = x.sin().cumsum(-1)
-        values, indices = functional.max_pool3d(total, 2, return_indices=True)
+        bent = x.sin().erf()
+        values, indices = bent.median(1)
         return values.relu(), indices
 
 

@@ -14,22 +14,22 @@ def line_of(code):
 
 def test_names_both_lines_and_says_which_will_not_load(xnnlower):
     outcome = xnnlower("explain", "tests.cli.models:unloadable")
-    _, pool, cumsum, ending = outcome.stdout.split("\n\n")
-    assert line_of("functional.max_pool3d") in pool and "will not load" in pool and "drop return_indices" in pool
-    assert line_of("total = x.sin().cumsum") in cumsum and "will not load" not in cumsum
+    _, median, erf, ending = outcome.stdout.split("\n\n")
+    assert line_of("bent.median") in median and "will not load" in median and "Rewrite it" in median
+    assert line_of("bent = x.sin().erf") in erf and "will not load" not in erf
     assert "0x14" in ending
     assert outcome.status == 0
 
 
 def test_strict_fails_only_if_something_is_outside(xnnlower, files):
     assert xnnlower("explain", files / "cnn.pt2", "--strict").status == 0
-    outcome = xnnlower("explain", "tests.cli.models:running_sum", "--strict", "--json")
+    outcome = xnnlower("explain", "tests.cli.models:error_function", "--strict", "--json")
     assert outcome.status == 1
-    assert [(group["op"], group["has_kernel"]) for group in outcome.json["refusals"]] == [("aten.cumsum.default", True)]
+    assert [(group["op"], group["has_kernel"]) for group in outcome.json["refusals"]] == [("aten.erf.default", True)]
 
 
 def test_shares_count_operators_and_flops():
-    report = tools.explain((nn.Sequential(nn.Linear(10, 20), models.RunningSum()).eval(), torch.randn(3, 10)))
+    report = tools.explain((nn.Sequential(nn.Linear(10, 20), models.ErrorFunction()).eval(), torch.randn(3, 10)))
     assert (report.delegates, report.operators, report.delegated_operators) == (2, 4, 3)
     assert (report.flops, report.delegated_flops) == (2 * 3 * 10 * 20, 2 * 3 * 10 * 20)
 
@@ -55,7 +55,7 @@ def test_custom_operator_has_no_kernel():
 def test_operators_inside_branches_are_counted():
     class Branching(nn.Module):
         def forward(self, x):
-            return torch.cond(x.sum() > 0, lambda x: x.sin().cumsum(0), lambda x: x.cos(), (x,))
+            return torch.cond(x.sum() > 0, lambda x: x.sin().erf(), lambda x: x.cos(), (x,))
 
     report = tools.explain((Branching().eval(), torch.randn(3)))
     assert report.operators == 5 and not report.fully_delegated

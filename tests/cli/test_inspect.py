@@ -21,7 +21,7 @@ def test_lists_nodes_shapes_and_weights_by_size(xnnlower, files):
 
 def test_shows_bounds_and_what_is_outside(xnnlower, files):
     assert "forward(left: float32 up to [6, 4], times: 3, " in xnnlower("inspect", files / "difference.pte").stdout
-    assert "2 delegates. Outside: 1 aten::cumsum.out" in xnnlower("inspect", files / "running_sum.pte").stdout
+    assert "2 delegates. Outside: 1 aten::erf.out" in xnnlower("inspect", files / "error_function.pte").stdout
 
 
 def test_stock_partitioners_file(xnnlower, tmp_path):

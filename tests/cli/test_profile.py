@@ -22,9 +22,9 @@ def test_totals_and_trace_agree_with_the_operators(xnnlower, files, tmp_path):
 
 
 def test_partly_delegated_file_lists_its_delegates_and_times_the_whole(files, one_process):
-    report = tools.profile(files / "running_sum.pte", runs=2)
+    report = tools.profile(files / "error_function.pte", runs=2)
     steps = dict.fromkeys(row.op or row.name for row in report.operators)
-    assert list(steps) == ["aten.sin.default", "aten::cumsum.out", "aten.relu.default"]
+    assert list(steps) == ["aten.sin.default", "aten::erf.out", "aten.relu.default"]
     assert "On ExecuTorch's runtime the method takes" in report.notes[0]
 
 

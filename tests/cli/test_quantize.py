@@ -73,4 +73,6 @@ def test_calibration_files_hold_samples_stacked_joined_or_apart(tmp_path, shapes
 
 
 def test_model_with_nothing_to_quantize_is_an_error(xnnlower):
-    assert "no float32 linear layer" in xnnlower("explain", "tests.cli.models:running_sum", "--quantize", "int4").error
+    assert (
+        "no float32 linear layer" in xnnlower("explain", "tests.cli.models:error_function", "--quantize", "int4").error
+    )

@@ -75,11 +75,11 @@ def test_profile_follows_the_inputs_through_a_partly_delegated_file(tmp_path):
 
 
 def costly_and_trifling():
-    model = Model(lambda m, x, ids: (m.layer(x).cumsum(0), ids + 1), layer=nn.Linear(64, 64))
+    model = Model(lambda m, x, ids: (m.layer(x).erf(), ids + 1), layer=nn.Linear(64, 64))
     return model, (torch.randn(64, 64), torch.arange(3))
 
 
 def test_explain_leads_with_what_costs_time(xnnlower):
     short, whole = (xnnlower("explain", f"{__name__}:costly_and_trifling", *flags).stdout for flags in ([], ["--all"]))
-    assert "aten.cumsum" in short.split("\n\n")[1] and "aten.add" not in short and "1 add" in short.splitlines()[-1]
+    assert "aten.erf" in short.split("\n\n")[1] and "aten.add" not in short and "1 add" in short.splitlines()[-1]
     assert "aten.add" in whole

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from scipy import special
 from torch import nn
 
 from tests.cli import models
@@ -46,9 +47,9 @@ def test_takes_one_file_for_each_input_with_options_between(xnnlower, files, exp
 def test_partly_delegated_file_runs_on_the_stock_runtime(xnnlower, files):
     x = np.asfortranarray(LEFT[:2])
     np.save("x.npy", x)
-    outcome = xnnlower("run", files / "running_sum.pte", "x.npy", "--json")
+    outcome = xnnlower("run", files / "error_function.pte", "x.npy", "--json")
     assert outcome.json["runtime"] == "executorch"
-    np.testing.assert_allclose(np.load("outputs.npz")["output_0"], np.sin(x).cumsum(-1).clip(0), atol=1e-5)
+    np.testing.assert_allclose(np.load("outputs.npz")["output_0"], special.erf(np.sin(x)).clip(0), atol=1e-5)
     assert len(outcome.stderr.splitlines()) == 1
 
 

@@ -374,5 +374,48 @@ def guarded_nan(draw, x):
 
 
 @operation()
+def running_sum(draw, x):
+    axis = draw.axis(x)
+    return lambda x, y: x.cumsum(axis)
+
+
+@operation(exact=True)
+def windows(draw, x):
+    axis, size, step = draw.axis(x), draw.randint(1, 5), draw.randint(1, 3)
+    return lambda x, y: x.unfold(axis, size, step)
+
+
+@operation(exact=True, needs_exact=True)
+def integers(draw, x):
+    axis = draw.axis(x)
+    make = draw.choice([
+        lambda x: (x > 0).long(),
+        lambda x: (x * 40).clamp(0, 255).round().to(torch.uint8),
+        lambda x: x.clamp(-9, 9).int(),
+        lambda x: x.argmax(axis, keepdim=True),
+        lambda x: x.min(axis, keepdim=True)[1],
+        lambda x: torch.arange(x.shape[-1]) * (x < 0),
+    ])  # fmt: skip
+    work = draw.choice([
+        *(lambda n: n, lambda n: n.sum(axis), lambda n: n.cumsum(axis), lambda n: n * n - 3, lambda n: n.amax(axis)),
+        *(lambda n: n.transpose(0, -1), lambda n: torch.cat([n, 1 - n], axis), lambda n: torch.where(n > 1, n, 7)),
+    ])  # fmt: skip
+    return lambda x, y: work(make(x)).to(x.dtype)
+
+
+@operation()
+def normalized_image(draw, x):
+    mean, deviation = draw.constant([x.shape[1], 1, 1], x.dtype), draw.constant([x.shape[1], 1, 1], x.dtype).abs() + 0.5
+    weight, size = draw.constant([3, x.shape[1], 3, 3], x.dtype), (draw.randint(4, 20), draw.randint(12, 20))
+    return lambda x, y: F.interpolate(F.conv2d((x / 3 - mean) / deviation, weight, padding=1), size, mode="bilinear")
+
+
+@operation()
+def sampling(draw, x):
+    options = {"padding_mode": draw.choice(["zeros", "border"]), "align_corners": draw.random() < 0.5}
+    return lambda x, y: F.grid_sample(x, torch.stack([x[:, 0], -x[:, -1]], -1), **options)
+
+
+@operation()
 def unsupported(draw, x):
-    return draw.choice([lambda x, y: x.atan(), lambda x, y: x.erf(), lambda x, y: x.cumsum(0), lambda x, y: x[:0]])
+    return draw.choice([lambda x, y: x.atan(), lambda x, y: x.erf(), lambda x, y: x[:0]])

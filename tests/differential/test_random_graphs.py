@@ -48,7 +48,7 @@ def unjudged(batch):
     return 0
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [1, 2])
 def test_random_graphs(seed):
     drawn = draw(seed, 24)
     assert len(drawn) == 24

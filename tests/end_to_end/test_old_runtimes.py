@@ -66,7 +66,7 @@ def test_transposed_convolution_narrower_than_its_stride():
 
 
 def test_reports_name_the_runtime_and_the_libraries(tmp_path):
-    model = Model(lambda x: x.sin().cumsum(0)), torch.randn(4)
+    model = Model(lambda x: x.sin().erf()), torch.randn(4)
     needs = tools.lower(model, tmp_path / "out.pte", check=False).explanation.requirements
     assert (needs.runtime, needs.runtime_reason) == ("1.1", "the node Sin")
     assert needs.ios == ["executorch", "backend_xnnpack", "kernels_optimized"]

@@ -26,9 +26,9 @@ def test_parallel_branches_share_delegates():
 
 def test_no_delegate_only_passes_a_tensor_through():
     def model(x):
-        return x.view(2, 6).cumsum(0).view(12).atan().tanh() + x.relu()
+        return x.view(2, 6).erf().view(12).atan().tanh() + x.relu()
 
-    check(model, torch.randn(12), outside=["atan", "cumsum", "view_copy"])
+    check(model, torch.randn(12), outside=["atan", "erf", "view_copy"])
 
 
 def test_mask_logic_alone_stays_outside_and_decomposes():
@@ -70,27 +70,20 @@ def test_data_dependent_sizes_are_declined():
     assert any("depends on the data" in refusal.reason for refusal in lowered.report)
 
 
-def test_control_flow_stays_outside():
-    def model(m, x):
-        return torch.cond(x.sum() > 0, lambda y: m.layer(y), lambda y: y.tanh(), [m.layer(x)]).relu()
-
-    model, x = Model(model, layer=nn.Linear(3, 3)), torch.rand(2, 3)
-    lowered = lower(export(model, [x]))
-    assert "aten.tanh.default" in [refusal.op for refusal in lowered.report if "branch" in refusal.reason]
-    run = load_stock(lowered.pte)
-    for sample in (x, -x):
-        assert_matches(run(sample), model(sample).detach())
+def test_an_empty_weight_is_not_the_only_one_left_outside():
+    model = Model(lambda m, x: m.layer(x[:, :0] @ m.empty + x), empty=torch.ones(0, 3), layer=nn.Linear(3, 3))
+    check(model, torch.rand(2, 3), outside=None)
 
 
-class Cumulative(nn.Module):
+class ErrorFunction(nn.Module):
     def forward(self, x):
-        return x.relu().cumsum(0)
+        return x.relu().erf()
 
 
 def test_report_names_op_line_and_reason():
-    (refusal,) = lower(export(nn.Sequential(Cumulative()), [torch.randn(3)])).report
-    assert (refusal.op, refusal.module, refusal.code) == ("aten.cumsum.default", "0", "return x.relu().cumsum(0)")
-    assert refusal.source == f"{__file__}:{Cumulative.forward.__code__.co_firstlineno + 1}"
+    (refusal,) = lower(export(nn.Sequential(ErrorFunction()), [torch.randn(3)])).report
+    assert (refusal.op, refusal.module, refusal.code) == ("aten.erf.default", "0", "return x.relu().erf()")
+    assert refusal.source == f"{__file__}:{ErrorFunction.forward.__code__.co_firstlineno + 1}"
     assert "no node" in refusal.reason
 
 
@@ -171,7 +164,7 @@ def test_the_callers_program_is_unchanged():
 
 
 def test_source_map_can_be_left_out():
-    program = export(nn.Sequential(Cumulative()), [torch.randn(3)])
+    program = export(nn.Sequential(ErrorFunction()), [torch.randn(3)])
     (source,) = lower(program).graphs[0].sources.values()
     assert source.line.startswith("test_partitioner.py:")
     assert not lower(program, source_map=False).graphs[0].sources

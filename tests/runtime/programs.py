@@ -181,5 +181,5 @@ def one_delegate_for_each_op():
 
 @functools.cache
 def partly_delegated():
-    module = Function(lambda _, x: torch.sigmoid(torch.cumsum(torch.cumsum(torch.tanh(x), 0), 1)))
+    module = Function(lambda _, x: x.tanh().erf().erf().sigmoid())
     return export(module, (torch.randn(3, 4),))

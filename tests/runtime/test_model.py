@@ -113,7 +113,7 @@ def test_a_wrong_input_is_named(name, inputs, message):
 
 
 def test_operators_outside_the_delegate_are_named():
-    with pytest.raises(NotDelegatedError, match=re.escape("aten::cumsum.out (2 calls)")):
+    with pytest.raises(NotDelegatedError, match=re.escape("aten::erf.out (2 calls)")):
         load(programs.partly_delegated().pte)
 
 

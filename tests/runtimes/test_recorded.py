@@ -14,7 +14,7 @@ from tests.runtimes.wheels import RELEASES, runner_of
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.graph import Datatype, Op
 from xnnlower.serialization.pte import read_pte
-from xnnlower.serialization.requirements import requirements_of
+from xnnlower.serialization.requirements import INT64_RESULTS, requirements_of
 from xnnlower.stock.emulator import CPUS, emulator
 from xnnlower.stock.process import RuntimeFailure
 
@@ -42,20 +42,15 @@ def has_half_tanh(case):
     return any(value.datatype is Datatype.FP16 for value in results)
 
 
-def gives_int32(case):
-    graphs = [read_blob(call.delegate.blob) for call in read_pte(case.pte).methods[case.method].delegate_calls]
-    return any(graph.values[i].datatype is Datatype.INT32 for graph in graphs for i in graph.outputs.values())
-
-
 @each_case
 @pytest.mark.parametrize("release", RELEASES)
 def test_release(release, case):
     if "test_mean_of_int64" in case.test and Version(release) < Version("1.4"):
         pytest.skip("ExecuTorch's own mean, outside the delegate, sums in float16 and overflows")
-    if gives_int32(case) and Version(release) < Version("1.4"):
-        pytest.skip("indices leave a delegate only in files that are made for 1.4.1 or later")
     runner, needs = runner_of(release), requirements_of(read_pte(case.pte))
     if Version(release) < Version(needs.runtime):
+        if needs.runtime == INT64_RESULTS:
+            pytest.skip("a file with an int64 result is made only for a named runtime, and may crash an older one")
         with pytest.raises(RuntimeFailure, match="does not load"):
             replay(runner, case.pte, calls_of(case), case.method)
         return

@@ -51,7 +51,7 @@ def test_a_weight_that_is_a_view_runs(by):
 
 def test_a_partly_delegated_program_lists_what_is_outside():
     method = forward(programs.partly_delegated())
-    assert method.operators == ["aten::cumsum.out"] * 2
+    assert method.operators == ["aten::erf.out"] * 2
     assert [call.delegate.backend for call in method.delegate_calls] == ["XnnpackBackend"] * 2
 
 

@@ -12,7 +12,7 @@ from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order, substitute
 from xnnlower.backend.ir.kinds import FLOAT, Virtual
 from xnnlower.backend.ir.sizes import Varying
-from xnnlower.backend.passes.legalize.lifetimes import corner_of, one_beside
+from xnnlower.backend.passes.legalize.lifetimes import one_beside
 from xnnlower.serialization.graph import BINARY, Op
 
 # XNNPACK may remove these, and their reader then sees their source.
@@ -72,5 +72,5 @@ def _is_as_large_at_times(operand: Node, result: Node) -> bool:
 
 def _depending_on(result: Node, operands: Sequence[Node]) -> Node:
     """XNNPACK drops a reader whose result is unused. These make a 1.0, and multiplying by it runs in place."""
-    one = one_beside(nodes.concatenate([nodes.reshape(corner_of(operand), (1,)) for operand in operands], 0))
+    one = one_beside(nodes.concatenate([nodes.reshape(nodes.corner(operand), (1,)) for operand in operands], 0))
     return nodes.convert(nodes.binary(Op.Multiply, nodes.convert(result, FLOAT), one), result.type)

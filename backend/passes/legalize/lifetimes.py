@@ -15,7 +15,7 @@ from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order, substitute
 from xnnlower.backend.ir.kinds import FLOAT, Virtual
 from xnnlower.backend.ir.weights import LARGE, SMALL, Weights, without_repeats
-from xnnlower.serialization.graph import WEIGHTED, Op, Slice
+from xnnlower.serialization.graph import WEIGHTED, Op
 
 
 def is_packed(reader: Node, position: int) -> bool:
@@ -26,12 +26,12 @@ def is_packed(reader: Node, position: int) -> bool:
 
 def is_illegal(node: Node) -> bool:
     dangles = any(x.op is Virtual.CONSTANT and not is_packed(node, i) for i, x in enumerate(node.inputs))
-    return dangles or not (isinstance(node.op, Op) or node.op in (Virtual.INPUT, Virtual.CONSTANT))
+    return dangles or not (isinstance(node.op, Op) or node.op in (Virtual.INPUT, Virtual.CONSTANT, Virtual.INDICES))
 
 
 def make_constants_at_run_time(outputs: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     live = [node for node in in_order(outputs) if node.op is Virtual.INPUT]
-    one = one_beside(corner_of(min(live or inputs, key=lambda node: (node.type != FLOAT, node.params))))
+    one = one_beside(nodes.corner(min(live or inputs, key=lambda node: (node.type != FLOAT, node.params))))
     made: dict[Node, Node] = {}
 
     def safe(node: Node) -> Node:
@@ -47,16 +47,9 @@ def make_constants_at_run_time(outputs: Sequence[Node], inputs: Sequence[Node]) 
     return [safe(node) for node in substitute(outputs, with_safe_inputs)]
 
 
-def corner_of(source: Node) -> Node:
-    """Its first element, in float32."""
-    source = source if source.rank else nodes.reshape(source, (1,))
-    ones, zeros = (1,) * source.rank, (0,) * source.rank
-    return nodes.convert(Node(Op.StaticSlice, (source,), ones, Slice(zeros, ones), type=source.type), FLOAT)
-
-
 def one_beside(source: Node) -> Node:
     """1.0, as padding beside a float32 tensor."""
-    return nodes.reshape(corner_of(nodes.pad(source, (1,) * source.rank, (0,) * source.rank, 1.0)), (1,))
+    return nodes.reshape(nodes.corner(nodes.pad(source, (1,) * source.rank, (0,) * source.rank, 1.0)), (1,))
 
 
 def _multiplied(one: Node, constant: Node) -> Node:
@@ -74,6 +67,10 @@ def _formula(constant: Node) -> Node | None:
         return None
     values = constant.params.real()
     core = without_repeats(values)
+    if core.numel() == 1:
+        corner = nodes.constant(Weights(core, None, constant.params.external_tag))
+        filled = nodes.pad(corner, (0,) * constant.rank, [size - 1 for size in values.shape], core.item())
+        return nodes.convert(filled, constant.type)
     if core.shape != values.shape:
         tensor = Tensor.of(nodes.constant(Weights(core, None, constant.params.external_tag)))
     elif constant.count > LARGE and (band := _band(values)) is not None:

@@ -11,9 +11,9 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from xnnlower.backend.reading.calls import module_of, name_of
+from xnnlower.backend.reading.calls import is_within, module_of, name_of
 from xnnlower.loading.programs import as_tensors, flat_module, is_quantized
-from xnnlower.partitioner.planning import is_within, unknown_modules
+from xnnlower.partitioner.planning import unknown_modules
 from xnnlower.runtime.accuracy import relative_error
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import Progress

@@ -149,7 +149,8 @@ def _profile_steps(
     rows = []
     for position, step in steps.items():
         call = method.instructions[position]
-        if isinstance(call, DelegateCall) and call.delegate.backend == XNNPACK_BACKEND:
+        # The runtime stops logging at a complex tensor, and a delegate is then one row.
+        if isinstance(call, DelegateCall) and call.delegate.backend == XNNPACK_BACKEND and step.tensors:
             tensors = [index for index in call.arguments if isinstance(method.values[index], Tensor)]
             arrays = dict(zip(tensors, step.tensors, strict=True))
             reads = dict.fromkeys(call.arguments[place] for place in read_blob(call.delegate.blob).inputs)

@@ -1,0 +1,58 @@
+"""Where int64 may not leave a delegate, indices leave as int32, and are widened outside."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from xnnlower.backend.operators.registry import Call, Trait, aten, config_of
+from xnnlower.backend.reading.bodies import all_bodies
+from xnnlower.backend.reading.calls import is_item, item_of, value_of
+from xnnlower.backend.reading.constants import Constants
+from xnnlower.partitioner.planning import Policy
+from xnnlower.partitioner.preserving import calls_in
+
+DECOMPOSED = ()
+
+
+def is_needed(program: ExportedProgram, policy: Policy) -> bool:
+    return not policy.context.target.gives_int64 and bool(_indices(program, policy))
+
+
+def edit(program: ExportedProgram, policy: Policy) -> bool:
+    """The new nodes are plain operators, which need no tracing."""
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        for node in _indices(program, policy):
+            narrow = _call_after(node, aten._to_copy.default, node, dtype=torch.int32)
+            zeros = _call_after(narrow, aten.full_like.default, narrow, 0, dtype=torch.int64)
+            # The runtime's kernel for `copy` takes a third of the time of that for a cast.
+            wide = _call_after(zeros, aten.copy.default, zeros, narrow)
+            node.replace_all_uses_with(wide)
+            narrow.update_arg(0, node)
+    for module in (program.graph_module, *all_bodies(program.graph_module)):
+        module.recompile()
+    return False
+
+
+def _indices(program: ExportedProgram, policy: Policy) -> list[fx.Node]:
+    read = [node for node in calls_in(program) if getattr(value_of(node), "dtype", None) == torch.int64 and node.users]
+    constants = policy.constants(program)
+    return [node for node in read if _is_worth_delegating(item_of(node)[0] if is_item(node) else node, constants)]
+
+
+def _is_worth_delegating(node: fx.Node, constants: Constants) -> bool:
+    config = config_of(node)
+    if node.target is not aten.max_pool1d_with_indices.default:
+        if config is None or Trait.INDEX_RESULT not in config.traits:
+            return False
+        if not all(constraint.holds(Call(node, constants)) for constraint in config.constraints):
+            return False
+    return node not in constants and value_of(node.all_input_nodes[0]).is_floating_point()
+
+
+def _call_after(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    with before.graph.inserting_after(before):
+        node = before.graph.call_function(target, args, kwargs)
+    node.meta = {**before.meta, "val": target(*fx.node.map_arg(args, value_of), **kwargs)}
+    return node

@@ -1,0 +1,41 @@
+"""All respellings, in as few tracings of the program as they allow."""
+
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from xnnlower.backend.operators.registry import aten
+from xnnlower.backend.reading.calls import tensors_of
+from xnnlower.backend.reading.stand_ins import SPLITS_AS_SLICES, STAND_INS
+from xnnlower.partitioner.planning import Policy
+from xnnlower.partitioner.preserving import always_delegated, calls_in
+from xnnlower.partitioner.respelling import body_weights, branch_results, complex_numbers, indices
+
+# Each says whether it is needed, and what to decompose first. Its edit returns whether the copy must be traced again.
+_EDITS = (complex_numbers, body_weights, branch_results, indices)
+
+
+def respelled(program: ExportedProgram, policy: Policy) -> ExportedProgram:
+    """The program itself, if it needs nothing."""
+    table = _stand_ins(program, policy)
+    edits = [module for module in _EDITS if module.is_needed(program, policy)]
+    if not (table or edits):
+        return program
+    if names := tuple(name for module in edits for name in module.DECOMPOSED):
+        table |= {
+            op: rule for op, rule in torch.export.default_decompositions().items() if op._opname.startswith(names)
+        }
+    # This also makes the copy, and leaves no operator that works in place.
+    copy = program.run_decompositions(table)
+    changes = [module.edit(copy, policy) for module in edits]
+    return copy.run_decompositions({}) if any(changes) else copy
+
+
+def _stand_ins(program: ExportedProgram, policy: Policy) -> dict[Any, Any]:
+    """For the operators that ExecuTorch's checks mishandle."""
+    table: dict[Any, Any] = {target: STAND_INS[target] for target in always_delegated(program, set(STAND_INS), policy)}
+    splits = (node for node in calls_in(program) if node.target in (aten.chunk.default, *SPLITS_AS_SLICES))
+    if any(isinstance(tensors_of(node)[0].shape[0], torch.SymInt) for node in splits):
+        table |= SPLITS_AS_SLICES
+    return table
