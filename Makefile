@@ -4,11 +4,15 @@ BIN := $(VENV)/bin
 NEXT := .venv-next
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint docs bench fuzz test-next test-runtimes test-arm test-llm cases
+.PHONY: demo examples test lint docs bench fuzz test-next test-runtimes test-arm test-llm cases
 
 # What other packages warn of is shown only if the demo fails.
 demo: $(VENV)/.ready
 	@$(BIN)/python examples/classify.py 2> $(VENV)/demo.log || { cat $(VENV)/demo.log >&2; false; }
+
+examples: $(VENV)/.ready
+	command -v espeak-ng || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq espeak-ng; }
+	for name in transcribe detect embed_sentences; do $(BIN)/python examples/$$name.py || exit; done
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
@@ -26,12 +30,14 @@ bench: $(VENV)/.ready
 	$(BIN)/pip install -q -c constraints.txt -e '.[benchmarks]'
 	rm -rf build/benchmarks
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.applications
 	$(BIN)/python -m benchmarks.scaling
 
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.differential.campaign --graphs 5000
 	$(BIN)/python -m tests.runtime.fuzz --count 20000
 	$(BIN)/python -m pytest -q tests/differential/test_opinfo.py --all-samples
+	$(BIN)/python -m tests.differential.opinfo
 
 # The tests on the newest supported ExecuTorch, in an environment of its own.
 test-next: $(NEXT)/.ready

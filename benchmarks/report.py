@@ -25,7 +25,7 @@ def _values(figures: dict, field: str, threads: int | None = None) -> dict[str, 
     }
 
 
-def _table(header: list[str], lines: list[list[str]]) -> str:
+def table(header: list[str], lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *lines])
 
 
@@ -50,7 +50,7 @@ def _against_stock(title: str, values: dict[str, dict[str, float]], names: list[
         for model, each in values.items()
     ]
     means, worsts = zip(*(_summary(ratios[name], len(values)) for name in names), strict=True)
-    return _table([title, *names], [*lines, ["geometric mean", *means], ["worst", "", *worsts[1:]]])
+    return table([title, *names], [*lines, ["geometric mean", *means], ["worst", "", *worsts[1:]]])
 
 
 def _against_peers(values: dict[str, dict[str, float]]) -> str:
@@ -62,7 +62,7 @@ def _against_peers(values: dict[str, dict[str, float]]) -> str:
             for peers in rivals.values()
         )
         lines.append([name, *(", worst ".join(_summary(each, len(values))) for each in ratios)])
-    return _table(["Speed over", *rivals], lines)
+    return table(["Speed over", *rivals], lines)
 
 
 def _side_by_side(
@@ -79,7 +79,7 @@ def _side_by_side(
         ]
         for model in figures
     ]
-    return _table([" / ".join(names), *columns.values()], lines)
+    return table([" / ".join(names), *columns.values()], lines)
 
 
 def tables(lower: dict, arm: dict, time: dict) -> str:
