@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEXT := .venv-next
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo examples test lint docs bench fuzz test-next test-runtimes test-arm test-llm cases
+.PHONY: demo examples test lint docs bench bench-quantization fuzz test-next test-runtimes test-arm test-llm cases
 
 # What other packages warn of is shown only if the demo fails.
 demo: $(VENV)/.ready
@@ -32,6 +32,12 @@ bench: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.applications
 	$(BIN)/python -m benchmarks.scaling
+
+# Pretrained models under --quantize auto and under the stock quantizer. It needs espeak-ng.
+bench-quantization: $(VENV)/.ready
+	$(BIN)/pip install -q -c constraints.txt -e '.[benchmarks]'
+	rm -rf build/quantization
+	$(BIN)/python -m benchmarks.quantization
 
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.differential.campaign --graphs 5000

@@ -114,7 +114,7 @@ def test_output_that_cannot_be_written_fails_before_the_work(xnnlower, files, ou
         (["lower", "model.pt2"], "-o/--output"),
         (["profile", "model.pte", "--runs", "0"], "positive"),
         (["verify", "model.pt2", "--tolerance", "nan"], "not a number of 0 or more"),
-        (["explain", "model.pt2", "--calibration", "data.npy"], "only by --quantize static"),
+        (["explain", "model.pt2", "--calibration", "data.npy"], "only by --quantize"),
     ],
 )
 def test_bad_options(xnnlower, arguments, cause):

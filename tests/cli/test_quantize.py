@@ -2,15 +2,21 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
 from torch.export import Dim
 
 from tests.cli import models
+from tests.lowering import Model, summarize
 from xnnlower import tools
+from xnnlower.checking.building import to_edge
+from xnnlower.checking.preparing import prepare
 from xnnlower.quantization.calibration import calibration_samples
+from xnnlower.support.report import no_progress
 
 pytestmark = pytest.mark.usefixtures("one_process")
 
 WEIGHT_TYPES = {"static": {"qcint8"}, "dynamic": {"qcint8"}, "int4": {"qbint4"}}
+DEFAULTS = {"target": "any", "runtime": None, "precision": "fp32", "keep_float32": ()}
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +54,54 @@ def test_hugging_face_models_quantize(request, tmp_path, model, scheme):
     assert all(weight.module for weight in layers)
 
 
+@pytest.mark.parametrize(("embeddings", "bits", "least_sqnr"), [("int8", 8.5, 40), ("int4", 5, 19)])
+def test_lookup_table_is_stored_and_read_in_few_bits(tmp_path, embeddings, bits, least_sqnr):
+    table, tokens = torch.nn.Embedding(4000, 64), torch.randint(4000, (2, 16))
+    report = tools.lower(
+        (torch.nn.Sequential(table, torch.nn.ELU()).eval(), tokens), tmp_path / "out.pte", embeddings=embeddings
+    )
+    assert report.bytes == pytest.approx(table.weight.numel() * bits / 8, rel=0.03)
+    assert least_sqnr < report.accuracy.outputs[0].sqnr < least_sqnr + 8 and report.accuracy.outputs[0].top1 is None
+    (lookup,) = tools.inspect(tmp_path / "out.pte").methods[0].operators_outside
+    assert lookup.startswith("quantized_decomposed::embedding_")
+
+
+def test_what_stays_in_float_is_named_with_its_reason(xnnlower):
+    def forward(self, x, tokens):
+        rows = self.fine(self.wide(x)).flatten(2) + self.table(tokens)
+        return self.dead(torch.nn.functional.linear(rows, rows[0])).relu()
+
+    layers = {
+        "wide": torch.nn.Conv2d(8, 8, 7, groups=8),
+        "fine": torch.nn.Conv2d(8, 8, 1),
+        "dead": torch.nn.Linear(8, 4),
+    }
+    layers["dead"].weight.data *= 1e4
+    layers["dead"].bias.data -= 1e6
+    model = Model(forward, table=torch.nn.Embedding(500, 16), **layers)
+    torch.export.save(torch.export.export(model, (torch.randn(1, 8, 10, 10), torch.randint(500, (8,)))), "model.pt2")
+    outcome = xnnlower("lower", "model.pt2", "-o", "out.pte", "--quantize", "static", "--no-check")
+    rows = [line.split(None, 2) for line in outcome.stdout.partition("stay in float\n")[2].splitlines()[2:]]
+    assert {name: reason.strip() for name, _, reason in rows} == {
+        "wide": "XNNPACK's depthwise kernels end at 25 taps",
+        "linear": "its weight or bias is computed as the model runs",
+        "dead": "its scales or its bias are outside what XNNPACK's integer kernels take",
+    }
+    assert "The lookup tables stay float32, and take 32.0 kB" in outcome.stderr
+
+
+@pytest.mark.parametrize("scheme", WEIGHT_TYPES)
+def test_stock_partitioner_takes_the_fixed_schemes(scheme):
+    """`bench` gives it our quantized program."""
+    model = (
+        torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32)).eval(),
+        torch.randn(4, 64),
+    )
+    prepared = prepare(model, None, None, scheme, None, no_progress, {}, **DEFAULTS)
+    lowered = summarize(to_edge(prepared.programs, StockPartitioner()))
+    assert lowered.outside == [] and {x.lower() for x in lowered.datatypes("FullyConnected", 1)} == WEIGHT_TYPES[scheme]
+
+
 def test_calibration_data_sets_the_ranges(xnnlower):
     model = "linear.pt2"
     torch.export.save(torch.export.export(torch.nn.Linear(4, 4), (torch.randn(2, 4),)), model)
@@ -57,7 +111,7 @@ def test_calibration_data_sets_the_ranges(xnnlower):
     command = "lower", model, "-o", "out.pte", "--quantize", "static", "--json"
     assert "Calibrated on one set of inputs" in xnnlower(*command).stderr
     clipped = xnnlower("verify", model, "out.pte", "--inputs", "one.npy", "--json")
-    assert "3 calibration sample" in xnnlower(*command, "--calibration", "loud.npy").stderr
+    assert "Calibrated on 3 different sample" in xnnlower(*command, "--calibration", "loud.npy").stderr
     calibrated = xnnlower("verify", model, "out.pte", "--inputs", "one.npy", "--json")
     assert (clipped.status, calibrated.status) == (1, 0)
     assert "The file is quantized and the model is not" in calibrated.stderr

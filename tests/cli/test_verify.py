@@ -1,7 +1,7 @@
 import dataclasses
+import struct
 from importlib import metadata
 
-import numpy as np
 import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
@@ -10,8 +10,11 @@ from torch import nn
 
 from tests.cli import models
 from xnnlower import tools
+from xnnlower.backend.ir.layers import channel_scales
 from xnnlower.backend.operators.registry import CONFIGS, aten
-from xnnlower.checking.comparing import Check, compare, rounding_noise
+from xnnlower.backend.reading.calls import module_of
+from xnnlower.checking.comparing import compare
+from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.pte import read_pte
 
 pytestmark = pytest.mark.usefixtures("one_process")
@@ -43,38 +46,33 @@ def test_error_within_quantization_noise_blames_no_node():
     assert "rounding explains the difference" in report.notes[0]
 
 
-def test_noisy_quantization_is_written_and_a_damaged_copy_is_refused(xnnlower, tmp_path):
+def test_sensitive_model_passes_by_its_layers_and_a_copy_with_a_wrong_scale_does_not(xnnlower, tmp_path):
     model = "tests.cli.models:sensitive"
     outcome = xnnlower("lower", model, "-o", "right.pte", "--quantize", "static")
-    assert outcome.status == 0 and "Matches eager up to rounding" in outcome.stdout
-    assert "a small fault would go unseen" in outcome.stderr
+    assert outcome.status == 0 and "Matches eager layer by layer" in outcome.stdout
 
     right = (tmp_path / "right.pte").read_bytes()
-    weights = next(bytes(data) for data in read_pte(right).named_data.values() if len(data) == 64 * 64)
-    some_rows = 8 * 64
-    (tmp_path / "wrong.pte").write_bytes(right.replace(weights, bytes(some_rows) + weights[some_rows:]))
+    graph = read_blob(read_pte(right).methods["forward"].delegate_calls[0].delegate.blob)
+    layer = [node for node in graph.nodes if node.op.name == "FullyConnected"][7]
+    scale = graph.values[layer.outputs[0]].quantization.scale
+    (tmp_path / "wrong.pte").write_bytes(right.replace(struct.pack("<f", scale), struct.pack("<f", 1.05 * scale)))
     report = tools.verify(model, "wrong.pte", quantize="static")
-    assert not report.passed and report.checks[0].noise is None
+    assert not report.passed and "but other numbers" in report.checks[0].problem
     assert "A fresh lowering of the model passes" in report.notes[-1]
 
 
-@pytest.mark.parametrize(("noise", "tolerance", "passed"), [(0.3, None, True), (0.3, 0.25, False), (0.7, None, False)])
-def test_noise_is_excused_only_by_default_and_below_the_signal(monkeypatch, noise, tolerance, passed):
-    outcome = Check(((2, 4),), 0.4, "output 0 is off by 0.4", noise)
-    monkeypatch.setattr("xnnlower.checking.verdict.check", lambda *arguments: outcome)
-    report = tools.verify((nn.Linear(4, 4).eval(), torch.randn(2, 4)), quantize="static", tolerance=tolerance)
-    assert (report.passed, report.divergence) == (passed, None)
+@pytest.mark.parametrize("scheme", ["static", "dynamic"])
+def test_wrong_scale_in_one_layer_is_named(tmp_path, monkeypatch, scheme):
+    """It changes the outputs less than rounding does."""
 
+    def wrong_in_one_layer(layer):
+        return channel_scales(layer) * (1.04 if any(module_of(origin) == "6" for origin in layer.origins) else 1)
 
-def test_rounding_explains_only_outputs_as_close_to_float_as_eagers():
-    exact, one, other, fault = np.random.default_rng(0).standard_normal((4, 1000))
-    expected, right = exact + 0.3 * one, exact + 0.3 * other
-    assert rounding_noise([right], [expected], [exact], 0.05) == pytest.approx(0.3, rel=0.1)
-    for wrong in (right + 0.3 * fault, right + 0.3, 1.3 * right, right[::-1], 0 * right):
-        assert rounding_noise([wrong], [expected], [exact], 0.05) is None
-    # One output's noise does not excuse another's error, nor that of integers.
-    assert rounding_noise([right, right], [expected, exact], [exact, exact], 0.05) is None
-    assert rounding_noise([[1, 2]], [[1, 3]], [[1, 2]], 0.05) is None
+    monkeypatch.setattr("xnnlower.backend.output.packing.channel_scales", wrong_in_one_layer)
+    module, x = models.sensitive()
+    with pytest.raises(tools.CheckFailed, match=r"6 is off by 0\.0\d+ on the same inputs") as failure:
+        tools.lower((nn.Sequential(*list(module)[:12]).eval(), x), tmp_path / "out.pte", quantize=scheme)
+    assert failure.value.report.divergence.module == "6" and list(tmp_path.iterdir()) == []
 
 
 def test_file_is_checked_against_its_model(xnnlower, files):

@@ -13,7 +13,6 @@ from xnnlower.backend.reading.calls import tensors_of
 from xnnlower.loading.programs import all_nodes, is_quantized
 from xnnlower.loading.sizes import shapes_of
 from xnnlower.runtime.accuracy import relative_error
-from xnnlower.runtime.dtypes import is_float
 from xnnlower.stock.process import RuntimeFailure, StockProcess
 from xnnlower.stock.runner import Runner
 from xnnlower.support.files import FilePath
@@ -21,7 +20,6 @@ from xnnlower.support.files import FilePath
 _QUANTIZED_TOLERANCE = 5e-2
 MIXED_TOLERANCE = 3e-2  # Arm sums in float16, and eager does not even round to it.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_NOISE_SPREAD = 1.2  # How much further from the float model one right int8 run may be than another.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Check:
     input_shapes: tuple[tuple[int, ...], ...]
     error: float  # That of the worst output. Infinite if the results can't be compared.
     problem: str  # Empty if the run passed.
-    # For an error over the tolerance that int8 rounding explains: the file's distance from the float model.
+    # For an error over the tolerance in a file whose layers all match: its distance from the float model.
     noise: float | None = None
     emulated: str = ""  # QEMU's name for the CPU, if it was not this machine's.
     method: str = "forward"
@@ -40,8 +38,10 @@ class Check:
 
 def default_tolerance(program: ExportedProgram, precision: str = "fp32") -> float:
     """That of the coarsest arithmetic in the program."""
-    if is_quantized(program):
-        return _QUANTIZED_TOLERANCE
+    return _QUANTIZED_TOLERANCE if is_quantized(program) else float_tolerance(program, precision)
+
+
+def float_tolerance(program: ExportedProgram, precision: str) -> float:
     dtypes = {tensor.dtype for node in all_nodes(program.graph_module) for tensor in tensors_of(node)}
     least = MIXED_TOLERANCE if precision == "fp16" else TOLERANCES[torch.float32]
     return max([least, *(TOLERANCES.get(dtype, 0.0) for dtype in dtypes)])
@@ -53,26 +53,22 @@ def check(
     arguments: Sequence[Any],
     expected: Sequence[Any],
     tolerance: float,
-    unquantized: Sequence[Any] | None = None,
     method: str = "forward",
-) -> Check:
-    """`unquantized` are the float model's results, if `expected` are those of its int8 form."""
+) -> tuple[Check, Sequence[Any]]:
+    """Also returns the file's outputs."""
     try:
         results = process.run(pte, arguments, method)
     except RuntimeFailure as failure:
-        return Check(shapes_of(arguments), math.inf, str(failure), method=method)
-    error, problem = compare(results, expected, tolerance)
-    noise = None
-    if problem and math.isfinite(error) and unquantized is not None:
-        noise = rounding_noise(_outputs(results, len(expected)), expected, unquantized, tolerance)
-    return Check(shapes_of(arguments), error, problem, noise, method=method)
+        return Check(shapes_of(arguments), math.inf, str(failure), method=method), ()
+    outcome = Check(shapes_of(arguments), *compare(results, expected, tolerance), method=method)
+    return outcome, last_outputs(results, len(expected))
 
 
 def compare(results: Sequence[Any], expected: Sequence[Any], tolerance: float) -> tuple[float, str]:
     """The largest error, and what is wrong, if anything."""
     if len(results) < len(expected):
         return math.inf, f"the file gives {len(results)} outputs, and eager {len(expected)}"
-    pairs = zip(_outputs(results, len(expected)), expected, strict=True)
+    pairs = zip(last_outputs(results, len(expected)), expected, strict=True)
     worst, problem = 0.0, ""
     for number, (result, wanted) in enumerate(pairs):
         result, wanted = np.asarray(result), np.asarray(wanted)
@@ -88,36 +84,6 @@ def compare(results: Sequence[Any], expected: Sequence[Any], tolerance: float) -
     return worst, problem
 
 
-def rounding_noise(
-    results: Sequence[Any], expected: Sequence[Any], unquantized: Sequence[Any], tolerance: float
-) -> float | None:
-    """How far the outputs that miss the tolerance are from the float model, or None if rounding can't explain that.
-
-    One activation that rounds the other way changes many in the next layer, so two right int8 runs of a sensitive
-    model drift apart. Both stay equally far from the float model, though, while a fault adds to that distance.
-    """
-    worst = 0.0
-    for outputs in zip(results, expected, unquantized, strict=True):
-        result, wanted, exact = map(np.asarray, outputs)
-        if relative_error(result, wanted) <= tolerance:
-            continue
-        if not is_float(exact.dtype) or exact.shape != wanted.shape:
-            return None
-        distance = _distance(result, exact)
-        # A mean over few elements varies more from one right run to the next.
-        if not distance <= (_NOISE_SPREAD + 2 / math.sqrt(exact.size)) * _distance(wanted, exact):
-            return None
-        worst = max(worst, distance)
-    return worst
-
-
-def _outputs(results: Sequence[Any], count: int) -> Sequence[Any]:
+def last_outputs(results: Sequence[Any], count: int) -> Sequence[Any]:
     """ExecuTorch puts the inputs that a model writes to before its outputs."""
     return results[len(results) - count :]
-
-
-def _distance(result: np.ndarray, exact: np.ndarray) -> float:
-    """Root mean square, which is far steadier under noise than the largest difference. All zeros are at 1."""
-    finite = np.isfinite(exact)
-    result, exact = result[finite].astype(np.float64), exact[finite].astype(np.float64)
-    return float(np.linalg.norm(result - exact)) / max(float(np.linalg.norm(exact)), 1e-6)

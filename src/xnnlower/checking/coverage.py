@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from executorch.exir import EdgeProgramManager
 from executorch.exir.dialects.edge.op.api import to_variant
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import fx
+from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 from torchgen.model import SchemaKind
@@ -18,8 +19,8 @@ from torchgen.model import SchemaKind
 from xnnlower.backend.reading.calls import name_of, target_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.checking.building import to_bytes, to_edge
-from xnnlower.checking.preparing import Prepared
 from xnnlower.loading.programs import all_nodes
+from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.partitioner.report import Refusal
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import LLM_KERNELS, Requirements, requirements_of
@@ -62,11 +63,12 @@ class Explanation(Report):
         return not self.refusals and not self.missing_kernels
 
 
-def lower_and_explain(prepared: Prepared) -> tuple[bytes | None, Explanation]:
+def lower_and_explain(
+    programs: Mapping[str, ExportedProgram], partitioner: XnnpackPartitioner, notes: list[str]
+) -> tuple[bytes | None, Explanation]:
     """There are no bytes if an operator lacks even the schema that a kernel would have."""
-    partitioner = prepared.new_partitioner()
-    edge = to_edge(prepared.programs, partitioner)
-    modules = [edge.exported_program(name).graph_module for name in prepared.programs]
+    edge = to_edge(programs, partitioner)
+    modules = [edge.exported_program(name).graph_module for name in programs]
     delegates = [part for module in modules for part in module.modules() if isinstance(part, LoweredBackendModule)]
     inside = [_operators(all_nodes(delegate.original_module.graph_module)) for delegate in delegates]
     computed = []
@@ -86,7 +88,7 @@ def lower_and_explain(prepared: Prepared) -> tuple[bytes | None, Explanation]:
         refusals=_grouped(partitioner.report, missing, shares),
         missing_kernels=missing,
         requirements=None if pte is None else requirements_of(read_pte(pte)),
-        notes=prepared.notes,
+        notes=notes,
     )
 
 

@@ -51,12 +51,17 @@ def first_divergence(
         with failing_as(f"the model can't be cut after {node.name}"):
             part = export_like(program, _up_to(program, node.name), arguments)
             expected = run_eagerly(part, arguments)
-        return bool(check(process, to_bytes(to_edge(part, new_partitioner())), arguments, expected, tolerance).problem)
+        return bool(
+            check(process, to_bytes(to_edge(part, new_partitioner())), arguments, expected, tolerance)[0].problem
+        )
 
     position = bisect.bisect_left(candidates, True, key=diverges)
     if position == len(candidates):
         return None
-    node = _computing_node(candidates[position])
+    return divergence_at(_computing_node(candidates[position]))
+
+
+def divergence_at(node: fx.Node) -> Divergence:
     path, line, code = location_of(node)
     return Divergence(node.name, name_of(node), module_of(node), f"{path}:{line}" if path else "", code)
 

@@ -3,31 +3,44 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.export import ExportedProgram
 
-from xnnlower.backend.reading.calls import tensors_of
+from xnnlower.backend.target import Target
 from xnnlower.checking.building import partitioners
+from xnnlower.checking.coverage import Explanation, lower_and_explain
 from xnnlower.checking.float16 import check_module_names, fragile_modules
 from xnnlower.loading.models import Model, ModelSource, for_each_method, load_programs, with_inputs
 from xnnlower.loading.programs import slots_of, with_arrays
-from xnnlower.loading.state import shared_buffers, written_buffers
+from xnnlower.loading.state import shared_buffers
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.quantization.calibration import calibration_samples
+from xnnlower.quantization.schemes import QuantizationOptions, request_of
 from xnnlower.support.arrays import Inputs, fit, read_arrays, with_folders_listed
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.report import Progress
+
+if TYPE_CHECKING:
+    from xnnlower.checking.quantizing import Quantized
 
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
     models: Mapping[str, Model]  # By method, as the user gave them.
     programs: Mapping[str, ExportedProgram]  # What gets lowered: their programs, quantized if that was asked for.
-    scheme: str | None
+    quantized: "Quantized | None"
     precision: str
     new_partitioner: Callable[..., XnnpackPartitioner]  # Each lowering takes a new one.
     notes: list[str]
+
+    def lowered(self) -> tuple[bytes | None, Explanation]:
+        """A search has lowered a model of one method already."""
+        if self.quantized and len(self.programs) == 1:
+            (method,) = self.quantized.methods.values()
+            if method.lowered:
+                return method.lowered
+        return lower_and_explain(self.programs, self.new_partitioner(), self.notes)
 
 
 def prepare(
@@ -37,12 +50,16 @@ def prepare(
     scheme: str | None,
     calibration: Any,
     progress: Progress,
+    quantization: QuantizationOptions,
     **options: Any,
 ) -> Prepared:
     """`options` are the partitioner's."""
     new_partitioner, precision = partitioners(progress=progress, **options), options["precision"]
-    if calibration is not None and scheme != "static" and precision != "fp16":
-        raise ToolError("calibration data is used only by --quantize static and --precision fp16")
+    request = request_of(scheme, **quantization)
+    if calibration is not None and request is None and precision != "fp16":
+        raise ToolError("calibration data is used only by --quantize, --plan and --precision fp16")
+    if scheme == "auto" and precision == "fp16":
+        raise ToolError("--quantize auto chooses the float16 layers itself; leave out --precision")
     kept = [options["keep_float32"]] if isinstance(options["keep_float32"], str) else list(options["keep_float32"])
     if kept and precision != "fp16":
         raise ToolError("--keep-float32 needs --precision fp16")
@@ -58,8 +75,13 @@ def prepare(
         name: with_folders_listed(list(each) if isinstance(each, Iterator) else each) for name, each in data.items()
     }
     programs = {name: model.program for name, model in models.items()}
-    if scheme is not None:
-        programs = _quantized(models, scheme, data, notes, progress)
+    quantized = None
+    if request:
+        from xnnlower.checking.quantizing import quantize_methods  # Slow to import.
+
+        target = Target.of(options["target"], options["runtime"])
+        quantized = quantize_methods(models, request, data, target, new_partitioner, notes, progress)
+        programs |= {name: each.program for name, each in quantized.methods.items()}
     if precision == "fp16":
         check_module_names(kept, programs.values())
         for name, model in models.items():
@@ -67,7 +89,7 @@ def prepare(
             with failing_as("the model fails on its inputs in eager PyTorch"):
                 kept = fragile_modules(programs[name], samples, kept, notes, progress)
         new_partitioner = functools.partial(new_partitioner, keep_float32=kept)
-    return Prepared(models, programs, scheme, precision, new_partitioner, notes)
+    return Prepared(models, programs, quantized, precision, new_partitioner, notes)
 
 
 def _samples(program: ExportedProgram, inputs: Inputs, notes: list[str]) -> list[list[Any]]:
@@ -85,25 +107,3 @@ def _samples(program: ExportedProgram, inputs: Inputs, notes: list[str]) -> list
             raise as_many if len(slots_of(program)) == 1 else as_one_set from None
     notes += own_notes
     return samples
-
-
-def _quantized(
-    models: Mapping[str, Model], scheme: str, data: Mapping[str, Any], notes: list[str], progress: Progress
-) -> dict[str, ExportedProgram]:
-    from xnnlower.quantization.schemes import quantized  # Slow to import.
-
-    # A method without weights, such as one that clears a cache, has nothing to quantize.
-    weighted = [name for name, model in models.items() if _reads_matrix(model.program)] or list(models)
-    return {
-        name: quantized(model, scheme, data[name] if scheme == "static" else None, notes, progress)
-        if name in weighted
-        else model.program
-        for name, model in models.items()
-    }
-
-
-def _reads_matrix(program: ExportedProgram) -> bool:
-    written = written_buffers(program)
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    stored = (node for node, spec in pairs if spec.target is not None and spec.target not in written and node.users)
-    return any(tensor.dim() > 1 for node in stored for tensor in tensors_of(node))

@@ -1,15 +1,24 @@
 """Compares a .pte with eager PyTorch, on ExecuTorch's runtime set up as on a phone."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
+import numpy as np
+
 from xnnlower.checking.building import to_bytes, to_edge
-from xnnlower.checking.comparing import Check, check, compare, default_tolerance
+from xnnlower.checking.comparing import Check, check, compare, default_tolerance, float_tolerance, last_outputs
 from xnnlower.checking.divergence import Divergence, first_divergence
+from xnnlower.checking.layerwise import Twin
 from xnnlower.checking.preparing import Prepared
 from xnnlower.checking.sequences import check_sequence
-from xnnlower.loading.programs import run_eagerly
+from xnnlower.loading.programs import is_quantized, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes, shapes_of
+from xnnlower.quantization.accuracy import output_accuracy
+from xnnlower.serialization.blob import read_blob
+from xnnlower.serialization.program import XNNPACK_BACKEND
+from xnnlower.serialization.pte import read_pte
 from xnnlower.stock import runtime as stock_runtime
 from xnnlower.stock.process import StockProcess
 from xnnlower.stock.runner import Runner
@@ -17,9 +26,7 @@ from xnnlower.support.errors import ToolError, failing_as, one_line
 from xnnlower.support.files import FilePath
 from xnnlower.support.report import Progress, Report
 
-QUANTIZED_AGAINST_FLOAT = 0.25
-# Noise beyond half the size of the outputs could hide nearly any fault.
-_MAX_NOISE = 0.5
+_SAME = 1e-4  # Two files that differ by less compute the same.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Verification(Report):
     checks: list[Check]
     divergence: Divergence | None
     quantization_error: float | None  # What `quantize` itself changed, in eager, on the first inputs.
+    tensors_checked: int = 0  # Between quantized layers, each against eager on the same inputs.
 
 
 def verify_prepared(
@@ -64,7 +72,10 @@ def verify_prepared(
         tolerance=max(part.tolerance for part in parts.values()),
         checks=checks,
         divergence=next((part.divergence for part in parts.values() if part.divergence), None),
-        quantization_error=max(part.quantization_error or 0.0 for part in parts.values()) if prepared.scheme else None,
+        quantization_error=max(part.quantization_error or 0.0 for part in parts.values())
+        if prepared.quantized
+        else None,
+        tensors_checked=sum(part.tensors_checked for part in parts.values()),
         notes=prepared.notes,
     )
 
@@ -78,74 +89,106 @@ def _verify_method(
     progress: Progress,
     emulator: Runner | None,
 ) -> Verification:
-    program, notes, new_partitioner = prepared.programs[method], prepared.notes, prepared.new_partitioner
-    runs = _eager_runs(prepared, method)
-    quantization_error = None
-    if runs[0].unquantized is not None:
-        quantization_error, _ = compare(runs[0].expected, runs[0].unquantized, 0.0)
-    # What int4 changes lies in its weights, which are the same in every run, and so is no noise.
-    is_int8 = prepared.scheme in ("static", "dynamic")
-    # Two right int8 runs round activations differently, and so are about as far apart as each is from float.
-    rounding = 2 * quantization_error if quantization_error and is_int8 else 0.0
-    allowed = max(default_tolerance(program, prepared.precision), min(rounding, QUANTIZED_AGAINST_FLOAT))
-    max_noise = _MAX_NOISE
-    if tolerance is not None:
-        allowed, max_noise = tolerance, 0.0
-
-    def judge(file: FilePath | bytes, run: _EagerRun, emulator: Runner | None) -> Check:
-        outcome = check(
-            emulator or process,
-            file,
-            run.arguments,
-            run.expected,
-            allowed,
-            run.unquantized if is_int8 else None,
-            method,
-        )
-        is_excused = outcome.noise is not None and outcome.noise < max_noise
-        problem = "" if is_excused else outcome.problem
-        return dataclasses.replace(outcome, problem=problem, emulated=emulator.emulated if emulator else "")
-
-    def passes_afresh(run: _EagerRun, emulator: Runner | None) -> bool:
-        progress("Lowering the model afresh")
-        return not judge(to_bytes(to_edge({method: program}, new_partitioner())), run, emulator).problem
-
-    trials: list[tuple[_EagerRun, Runner | None]] = [(run, None) for run in runs]
-    checks = [judge(pte, *trial) for trial in trials]
+    program, notes, runs = prepared.programs[method], prepared.notes, _eager_runs(prepared, method)
+    judge = _Judge(prepared, method, pte, tolerance, progress)
+    trials: list[tuple[_EagerRun, StockProcess | Runner]] = [(run, process) for run in runs]
+    checks = [judge.verdict(*trial) for trial in trials]
     if emulator:
         progress(f"Checking on an emulated {emulator.emulated}")
         trials += [(run, emulator) for run in runs]
-        checks += [judge(pte, run, emulator) for run in runs]
-    passed = not any(outcome.problem for outcome in checks)
+        checks += [dataclasses.replace(judge.verdict(run, emulator), emulated=emulator.emulated) for run in runs]
     faulty = [trial for trial, each in zip(trials, checks, strict=True) if each.problem and each.noise is None]
-    divergence = None
-    if faulty:
+    divergence = judge.divergence
+    if faulty and not divergence:
+        run, runner = faulty[0]
         try:
-            if not isinstance(pte, bytes) and passes_afresh(*faulty[0]):
+            if not isinstance(pte, bytes) and not judge.verdict(run, runner, judge.fresh).problem:
                 notes.append(
                     "A fresh lowering of the model passes, so no node is at fault: the file was made from "
                     "other weights, with other options or by another partitioner."
                 )
             else:
-                run, runner = faulty[0]
                 divergence = first_divergence(
-                    program, run.arguments, allowed, new_partitioner, runner or process, progress
+                    program, run.arguments, judge.allowed, prepared.new_partitioner, runner, progress
                 )
         except ToolError as error:
             notes.append(f"The search for the first node that diverges stopped: {error}")
-        if divergence and rounding > allowed:
-            notes.append("Rounding alone can exceed the tolerance in this model, so the fault may lie at a later node.")
-    elif not passed:
-        notes.append(
-            "Quantization alone changes this model's outputs so much that rounding explains the difference. "
-            "Try more calibration data or another scheme, or allow the error with --tolerance."
-        )
-    elif any(outcome.noise is not None for outcome in checks):
-        notes.append(
-            "Quantization alone changes this model's outputs so much that a small fault would go unseen. "
-            "Measure its accuracy before you ship it."
-        )
-    return Verification(passed, allowed, checks, divergence, quantization_error, notes=notes)
+    passed = not any(each.problem for each in checks)
+    if not (passed or faulty):
+        notes.append("Every layer matches on the same inputs, so rounding explains the difference in the outputs.")
+    change = None if runs[0].unquantized is None else compare(runs[0].expected, runs[0].unquantized, 0.0)[0]
+    return Verification(passed, judge.allowed, checks, divergence, change, judge.tensors_checked, notes=notes)
+
+
+class _Judge:
+    """Judges the runs of one method by their outputs, and those of a quantized one by its layers too."""
+
+    def __init__(
+        self, prepared: Prepared, method: str, pte: FilePath | bytes, tolerance: float | None, progress: Progress
+    ) -> None:
+        self._prepared, self._method, self._pte, self._progress = prepared, method, pte, progress
+        self._program, self._is_default = prepared.programs[method], tolerance is None
+        self.allowed = default_tolerance(self._program, prepared.precision) if tolerance is None else tolerance
+        self.divergence: Divergence | None = None
+        self.tensors_checked = 0
+
+    @functools.cached_property
+    def fresh(self) -> bytes:
+        self._progress("Lowering the model afresh")
+        return to_bytes(to_edge(self._prepared.programs, self._prepared.new_partitioner()))
+
+    @functools.cached_property
+    def _twin(self) -> Twin:
+        self._progress("Checking layer by layer")
+        prepared, tolerance = self._prepared, float_tolerance(self._program, self._prepared.precision)
+        return Twin(self._program, prepared.models[self._method].arguments, tolerance, prepared.new_partitioner)
+
+    def verdict(self, run: _EagerRun, runner: StockProcess | Runner, pte: FilePath | bytes | None = None) -> Check:
+        pte = pte or self._pte
+        outcome, results = check(runner, pte, run.arguments, run.expected, self.allowed, self._method)
+        has_layers = run.unquantized is not None and is_quantized(self._program) and math.isfinite(outcome.error)
+        if not has_layers or not (self._is_default or outcome.problem):
+            return outcome
+        try:
+            layers = self._twin.check(runner, run.arguments)
+        except ToolError as error:
+            self._note(f"The layers were not checked one by one: {error}.")
+            return outcome
+        if layers.problem:
+            self.divergence = self.divergence or layers.divergence
+            return dataclasses.replace(outcome, problem=layers.problem)
+        if not isinstance(pte, bytes) and compare(results, layers.outputs, _SAME)[1]:
+            fresh = last_outputs(runner.run(self.fresh, run.arguments, self._method), len(results))
+            distance, differs = compare(results, fresh, _SAME)
+            if differs and self._is_default and _nodes(pte, self._method) == _nodes(self.fresh, self._method):
+                problem = (
+                    f"it has the nodes of a fresh lowering, but other numbers: its outputs differ by {distance:.2g}"
+                )
+                return dataclasses.replace(outcome, problem=problem)
+            if differs:
+                self._note("The file was lowered in another way, so only its outputs were checked, not its layers.")
+                return outcome
+        self.tensors_checked = len(self._twin.taps)
+        if not outcome.problem or compare(results, layers.outputs, max(self.allowed, _SAME))[1]:
+            return outcome
+        pairs = zip(results, run.unquantized or (), strict=True)
+        noise = max(_distance(np.asarray(result), np.asarray(exact)) for result, exact in pairs)
+        return dataclasses.replace(outcome, problem="" if self._is_default else outcome.problem, noise=noise)
+
+    def _note(self, note: str) -> None:
+        self._prepared.notes.extend({note} - set(self._prepared.notes))
+
+
+def _nodes(pte: FilePath | bytes, method: str) -> list[object]:
+    """The kind and the types of each node in the delegates."""
+    delegates = (call.delegate for call in read_pte(pte).methods[method].delegate_calls)
+    graphs = (read_blob(delegate.blob) for delegate in delegates if delegate.backend == XNNPACK_BACKEND)
+    return [(node.op, [graph.values[x].datatype for x in node.inputs]) for graph in graphs for node in graph.nodes]
+
+
+def _distance(result: np.ndarray, exact: np.ndarray) -> float:
+    """By root mean square. All zeros are at 1."""
+    return 10 ** (-output_accuracy("", 0, [[result]], [[exact]], has_classes=False).sqnr / 20)
 
 
 def _eager_runs(prepared: Prepared, method: str) -> list[_EagerRun]:
@@ -153,7 +196,7 @@ def _eager_runs(prepared: Prepared, method: str) -> list[_EagerRun]:
     model = prepared.models[method]
 
     def run(arguments: list[Any]) -> _EagerRun:
-        unquantized = run_eagerly(model.program, arguments) if prepared.scheme else None
+        unquantized = run_eagerly(model.program, arguments) if prepared.quantized else None
         return _EagerRun(arguments, run_eagerly(prepared.programs[method], arguments), unquantized)
 
     with failing_as("the model fails on its inputs in eager PyTorch"):

@@ -50,6 +50,9 @@ def build_parser(*command_files: Callable[[AddCommand], None]) -> argparse.Argum
     _add_tuning(lower)
     _add_tolerance(lower)
     lower.add_argument("--no-check", dest="check", action="store_false", help="write the file without running it")
+    lower.add_argument("--save-plan", metavar="JSON", help="write each layer's precision, to edit and give as --plan")
+    lower.add_argument("--html", metavar="FILE", help="write a page on the accuracy of the quantized file")
+    _add_all(lower)
 
     explain = command("explain", "Say what is delegated, what is not and why, and whether the file will load.")
     _add_model(explain)
@@ -114,14 +117,31 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-float32", nargs="+", metavar="MODULE", help="modules that --precision fp16 leaves alone"
     )
-    parser.add_argument(
+    _add_quantization(parser.add_argument_group("quantization"))
+
+
+def _add_quantization(group: Any) -> None:
+    group.add_argument(
         "--quantize",
-        choices=("static", "dynamic", "int4"),
-        help="int8 weights with static or dynamic int8 activations, or int4 weights in linear layers",
+        choices=("auto", "static", "dynamic", "int4"),
+        help="auto chooses each layer's precision to keep --min-sqnr. The others give all layers int8 weights with "
+        "static or dynamic int8 activations, or all linear layers int4 weights",
     )
-    parser.add_argument(
-        "--calibration", nargs="+", metavar="FILE", help="inputs for --quantize static or --precision fp16"
+    group.add_argument(
+        "--calibration", nargs="+", metavar="FILE", help="real inputs for --quantize, --plan or --precision fp16"
     )
+    group.add_argument(
+        "--min-sqnr", type=float, metavar="DB", help="the signal-to-noise ratio that auto must keep (default: 20)"
+    )
+    group.add_argument("--prefer", choices=("speed", "size"), help="what auto makes the best of (default: speed)")
+    group.add_argument(
+        "--refine",
+        nargs="+",
+        choices=("ranges", "bias", "equalize", "smooth", "rounding", "all"),
+        help="ways to lose less at the same speed (default: all for auto, and none for the others)",
+    )
+    group.add_argument("--embeddings", choices=("float32", "int8", "int4"), help="the precision of lookup tables")
+    group.add_argument("--plan", metavar="JSON", help="quantize as this file from --save-plan says")
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:

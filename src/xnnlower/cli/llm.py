@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.filesize import decimal as file_size
+from rich.segment import Segment, Segments
 
 from xnnlower import tools
 from xnnlower.cli import arguments
@@ -79,8 +80,7 @@ def _generate_aloud(console: Console | None, **options: Any) -> Generation:
     def show(part: str) -> None:
         options["progress"]("")
         # Line breaks and tabs are the text's own. A terminal's escapes are not obeyed.
-        console.file.write(re.sub(r"[^\n\t]+", lambda match: text(match[0]).plain, part))
-        console.file.flush()
+        console.print(Segments([Segment(re.sub(r"[^\n\t]+", lambda match: text(match[0]).plain, part))]), end="")
 
     report = tools.generate(**options, on_text=show)
     console.print()

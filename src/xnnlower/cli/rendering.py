@@ -15,6 +15,7 @@ from rich.table import Table
 from xnnlower.cli.terminal import text
 
 if TYPE_CHECKING:  # Importing the reports would import torch.
+    from xnnlower.checking.assessing import Accuracy
     from xnnlower.checking.comparing import Check
     from xnnlower.checking.coverage import Explanation, RefusalGroup
     from xnnlower.checking.verdict import Verification
@@ -32,13 +33,23 @@ Parts = Iterator[RenderableType]
 _ROWS = 12
 _NOTABLE_SHARE = 0.01
 _NUMERIC_COLUMNS = {"#", "ms", "Share", "GFLOP/s", "Count", "Size", "Delegates", "Outside", "Error", "Time"}
-_NUMERIC_COLUMNS |= {"Instructions", "Load, heap", "Load, mmap"}
+_NUMERIC_COLUMNS |= {
+    "Instructions",
+    "Load, heap",
+    "Load, mmap",
+    "SQNR",
+    "Worst SQNR",
+    "Cosine",
+    "Worst cosine",
+    "Top-1",
+    "Alone",
+}
 
 
 def render(report: Report, every_row: bool) -> Parts:
     limit = None if every_row else _ROWS
     renderers: dict[str, Callable[[Any], Parts]] = {
-        "Lowering": _lowering,
+        "Lowering": lambda lowering: _lowering(lowering, limit),
         "Explanation": lambda explanation: _explanation(explanation, every_row),
         "Verification": _verification,
         "Benchmark": _benchmark,
@@ -51,8 +62,8 @@ def render(report: Report, every_row: bool) -> Parts:
     return renderers[type(report).__name__](report)
 
 
-def _lowering(report: Lowering) -> Parts:
-    precision = {None: "", "int4": ", int4"}.get(report.quantize, f", {report.quantize} int8")
+def _lowering(report: Lowering, limit: int | None) -> Parts:
+    precision = {None: "", "auto": "", "int4": ", int4"}.get(report.quantize, f", {report.quantize} int8")
     yield text(f"Wrote {report.path} ({file_size(report.bytes)}{precision})", "bold")
     yield text(_coverage(report.explanation))
     if outside := report.explanation.operators - report.explanation.delegated_operators:
@@ -62,7 +73,39 @@ def _lowering(report: Lowering) -> Parts:
     if report.verification is None:
         yield text("Not checked against eager.", "yellow")
     else:
-        yield from _verdict(report.verification)
+        yield from _verdict(report.verification, tells_change=report.accuracy is None)
+    if report.accuracy:
+        yield from _accuracy(report.accuracy, limit)
+
+
+def _accuracy(report: Accuracy, limit: int | None) -> Parts:
+    def number(value: float | None, pattern: str) -> str | None:
+        return None if value is None else format(value, pattern)
+
+    def name(method: str, name: object) -> str:
+        return f"{method}: {name}" if len(report.plan["methods"]) > 1 else str(name)
+
+    counts = collections.Counter(layer.precision for layer in report.layers if layer.kind != "operator")
+    yield text(f"Layers: {', '.join(f'{count} {precision}' for precision, count in counts.most_common())}.")
+    if report.outputs:
+        columns: dict[str, Callable[[Any], object]] = {
+            "Output": lambda output: name(output.method, output.output),
+            "SQNR": lambda output: f"{output.sqnr:.1f} dB",
+            "Worst SQNR": lambda output: f"{output.worst_sqnr:.1f} dB",
+            "Cosine": lambda output: number(output.cosine, ".4f"),
+            "Worst cosine": lambda output: number(output.worst_cosine, ".4f"),
+            "Top-1": lambda output: number(output.top1, ".0%"),
+        }
+        yield ""
+        yield text(f"Against the float model, on {counted(report.samples, f'{report.origin} sample')}", "bold")
+        yield from _filled_columns(columns, report.outputs)
+    for method, score in report.metric.items():
+        yield text(f"The metric of {method} is {score:.4g}.")
+    lossy = [layer for layer in report.layers if layer.share]
+    rows = [(name(x.method, x.name), x.precision, f"{x.share:.0%}", f"{x.sqnr:.1f} dB") for x in lossy]
+    yield from table("The layers that lose most", ("Layer", "Precision", "Share", "Alone"), rows, limit and limit // 2)
+    refused = [(name(layer.method, layer.name), layer.asked, layer.reason) for layer in report.layers if layer.reason]
+    yield from table("Layers that stay in float", ("Layer", "Asked", "Reason"), refused, limit)
 
 
 def _coverage(report: Explanation) -> str:
@@ -144,7 +187,7 @@ def _verification(report: Verification) -> Parts:
             yield text(f"    {node.code}")
 
 
-def _verdict(report: Verification) -> Parts:
+def _verdict(report: Verification, tells_change: bool = True) -> Parts:
     if report.passed:
         count = len({check.input_shapes for check in report.checks})
         is_plain = count == len(report.checks) and len({check.method for check in report.checks}) == 1
@@ -153,13 +196,15 @@ def _verdict(report: Verification) -> Parts:
         )
         worst = _error(max(check.error for check in report.checks))
         if any(check.noise is not None for check in report.checks):
-            reason = "but the file is about as close to the float model as PyTorch's quantized model is"
-            yield text(f"Matches eager{sizes} up to rounding: the error is {worst}, {reason}.", "yellow")
+            reason = f"Rounding makes the outputs drift apart by {worst}"
+            yield text(f"Matches eager{sizes} layer by layer, on the same inputs. {reason}.", "green")
         else:
-            yield text(f"Matches eager{sizes}: the error is {worst}, and {report.tolerance:.2g} is allowed.", "green")
+            layers = " So does each layer, on the same inputs." * bool(report.tensors_checked)
+            allowed = f"{report.tolerance:.2g} is allowed"
+            yield text(f"Matches eager{sizes}: the error is {worst}, and {allowed}.{layers}", "green")
     else:
         yield text("Does not match eager.", "bold red")
-    if report.quantization_error is not None:
+    if tells_change and report.quantization_error is not None:
         change = _error(report.quantization_error)
         yield text(f"Quantization itself changes the outputs by {change}, relative to their largest value.")
 

@@ -34,6 +34,7 @@ ModelSource = Any
 class Model:
     program: ExportedProgram
     samples: list[list[Any]]  # Each is flat, as the .pte takes it: arrays, and whatever was fixed at export.
+    is_example: bool  # Whether the one sample is the program's own example.
 
     @property
     def arguments(self) -> list[Any]:
@@ -80,11 +81,12 @@ def with_inputs(program: ExportedProgram, samples: list[list[Any]]) -> Model:
     examples = pytree.tree_leaves(program.example_inputs or ())
     if not samples and len(examples) != len(input_nodes(program)):
         raise ToolError("the program was saved without its example inputs; give some with --inputs")
+    is_example = not samples
     samples = samples or [[to_numpy(example) for example in examples]]
     if not all(programs.has_loadable_layout(tensor) for node in input_nodes(program) for tensor in tensors_of(node)):
         with failing_as("the example inputs are not contiguous, and exporting with contiguous ones failed"):
             program = programs.export_like(program, programs.flat_module(program), samples[0])
-    return Model(program, samples)
+    return Model(program, samples, is_example)
 
 
 def _methods(found: Any, wanted: str | None) -> dict[str, Any]:

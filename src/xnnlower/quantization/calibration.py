@@ -1,7 +1,9 @@
-"""Cuts calibration data into the samples that a program takes."""
+"""Cuts calibration data into the samples that a program takes, and says what is wrong with them."""
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +11,88 @@ from typing import Any
 import numpy as np
 from torch.export import ExportedProgram
 
+from xnnlower.loading.models import Model
 from xnnlower.loading.programs import slots_of, with_arrays
+from xnnlower.quantization.running import Samples
 from xnnlower.support.arrays import Slot, fit, in_slot_order, read_arrays
 from xnnlower.support.errors import ToolError
+
+_FEWEST_SAMPLES = 8
+_HELD_OUT_ONE_IN, _FEWEST_HELD_OUT, _MOST_HELD_OUT = 4, 4, 128
+_JUDGED_SAMPLES = 32  # For a report alone.
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    calibration: Samples
+    held_out: Samples
+    judged: Samples  # What a report measures accuracy on.
+    origin: str  # Where those are from.
+    digest: str  # Empty without calibration data.
+    warning: str  # For a scheme that learns from the samples.
+
+
+def data_for(model: Model, calibration: Any, holds_out: bool, notes: list[str]) -> Data:
+    given = model.samples[:_JUDGED_SAMPLES]
+    if calibration is None:
+        if holds_out:
+            raise ToolError(f"give at least {_FEWEST_SAMPLES} real samples with --calibration, to measure accuracy on")
+        warning = "Calibrated on one set of inputs alone. Give real data with --calibration before you ship this."
+        return Data([model.arguments], [], given, "example" if model.is_example else "given", "", warning)
+    try:
+        samples = calibration_samples(model.program, calibration, notes)
+    except ToolError as error:
+        raise error if "calibration" in str(error) else ToolError(f"in the calibration data, {error}") from None
+    if holds_out and len(samples) < _FEWEST_SAMPLES:
+        samples = _in_smallest_batches(samples, model.program)
+    distinct = {_digest([sample]): sample for sample in samples}
+    _check_variety(samples, len(distinct))
+    if not holds_out:
+        warning = (
+            f"Calibrated on {len(distinct)} different sample(s). Ranges from fewer than {_FEWEST_SAMPLES} may clip."
+        )
+        judged, origin = (samples[:_JUDGED_SAMPLES], "calibration") if model.is_example else (given, "given")
+        return Data(samples, [], judged, origin, _digest(samples), warning * (len(distinct) < _FEWEST_SAMPLES))
+    if len(distinct) < _FEWEST_SAMPLES:
+        raise ToolError(
+            f"the calibration data holds {len(distinct)} different sample(s), and at least {_FEWEST_SAMPLES} are "
+            "needed, since some are held out to measure accuracy; 32 or more are better"
+        )
+    # Neighbours are often alike, as frames of one video are, and would make the result look better than it is.
+    samples = list(distinct.values())
+    count = min(max(len(samples) // _HELD_OUT_ONE_IN, _FEWEST_HELD_OUT), _MOST_HELD_OUT)
+    return Data(samples[:-count], samples[-count:], samples[-count:], "held-out", _digest(samples), "")
+
+
+def _arrays(sample: list[Any]) -> list[np.ndarray]:
+    return [argument for argument in sample if isinstance(argument, np.ndarray)]
+
+
+def _digest(samples: Samples) -> str:
+    digest = hashlib.sha256()
+    for array in (array for sample in samples for array in _arrays(sample)):
+        digest.update(repr(array.shape).encode() + array.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _check_variety(samples: Samples, distinct: int) -> None:
+    arrays = [array for sample in samples for array in _arrays(sample) if array.size]
+    if distinct == 1 and len(samples) > 1:
+        raise ToolError(f"the calibration data is constant: its {len(samples)} samples are all the same")
+    if any(array.size > 1 for array in arrays) and all(array.min() == array.max() for array in arrays):
+        raise ToolError("the calibration data is constant: each sample holds one value throughout")
+
+
+def _in_smallest_batches(samples: list[list[Any]], program: ExportedProgram) -> list[list[Any]]:
+    """A model with a dynamic batch takes a whole data set as one sample."""
+    batches = {slot.sizes[0] if slot.sizes else range(0) for slot in slots_of(program)}
+    if len(batches) > 1 or len(sizes := batches.pop()) < 2:
+        return samples
+    return [
+        with_arrays(program, [array[start : start + sizes[0]] for array in _arrays(sample)])
+        for sample in samples
+        for start in range(0, len(_arrays(sample)[0]) - sizes[0] + 1, sizes[0])
+    ]
 
 
 def calibration_samples(program: ExportedProgram, calibration: Any, notes: list[str]) -> list[list[Any]]:
@@ -29,8 +110,12 @@ def calibration_samples(program: ExportedProgram, calibration: Any, notes: list[
             samples += [fit(read_arrays(sample), slots, notes) for sample in zip(*pieces, strict=True)]
     if not samples:
         raise ToolError("the calibration data is empty")
-    if any(np.isnan(array).any() for sample in samples for array in sample):
-        raise ToolError("the calibration data holds NaN")
+    for number, sample in enumerate(samples, 1):
+        for array, slot in zip(sample, slots, strict=True):
+            # A mask may hold -inf.
+            if np.isnan(array).any() or (array == np.inf).any():
+                fault = "NaN" if np.isnan(array).any() else "infinity"
+                raise ToolError(f"the calibration data holds {fault}, in input {slot.name} of sample {number}")
     return [with_arrays(program, sample) for sample in samples]
 
 

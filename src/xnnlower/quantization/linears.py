@@ -37,7 +37,7 @@ def spell_products_as_linears(module: fx.GraphModule) -> None:
 
 def stored_matrix(module: fx.GraphModule, node: fx.Node) -> torch.Tensor | None:
     """The node's value, if it is a float32 matrix that the module stores."""
-    value = _stored(module, node)
+    value = stored_value(module, node)
     is_matrix = isinstance(value, torch.Tensor) and value.dim() == 2 and value.dtype is torch.float32
     return value.detach() if is_matrix else None
 
@@ -49,11 +49,11 @@ def operands(node: fx.Node) -> tuple[Any, ...]:
 
 def weight_of(module: fx.GraphModule, node: fx.Node) -> torch.Tensor:
     """The stored matrix of a linear or of a lookup."""
-    return _stored(module, operands(node)[0 if node.target is aten.embedding.default else 1]).detach()
+    return stored_value(module, operands(node)[0 if node.target is aten.embedding.default else 1]).detach()
 
 
 def stored_vector(module: fx.GraphModule, node: fx.Node) -> torch.Tensor | None:
-    value = _stored(module, node)
+    value = stored_value(module, node)
     return value.detach() if isinstance(value, torch.Tensor) and value.dim() == 1 else None
 
 
@@ -63,14 +63,15 @@ def stored_linears(module: fx.GraphModule) -> list[fx.Node]:
     return [node for node in linears if stored_matrix(module, operands(node)[1]) is not None]
 
 
-def _stored(module: fx.GraphModule, node: fx.Node) -> Any:
+def stored_value(module: fx.GraphModule, node: fx.Node) -> Any:
+    """The node's value, or None if it is computed as the model runs."""
     if node.op == "get_attr":
         # State that the model writes to, such as a cache, is no weight.
         is_written = any(torch.Tag.inplace in getattr(user.target, "tags", ()) for user in node.users)
         return None if is_written else operator.attrgetter(str(node.target))(module)
     if node.target not in _SELECTIONS or len(node.all_input_nodes) != 1:
         return None
-    source = _stored(module, node.all_input_nodes[0])
+    source = stored_value(module, node.all_input_nodes[0])
     return None if source is None else node.target(source, *node.args[1:], **node.kwargs)
 
 

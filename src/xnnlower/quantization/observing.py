@@ -41,15 +41,19 @@ def input_moments(
 
 
 def _moments(inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A few rows, such as a transformer's first token, can be a thousand times the rest and would drown them."""
     width = inputs[0].shape[-1]
     total, count = torch.zeros(width, width), 0
     for rows in (x.reshape(-1, width) for x in inputs):
-        energy = rows.square().sum(1, keepdim=True).clamp(min=torch.finfo().tiny)
-        rows = rows * (_LOUDEST * energy.median() / energy).clamp(max=1).sqrt()
+        rows = rows * row_weights(rows)
         total.addmm_(rows.T, rows)
         count += len(rows)
     return total.div_(count)
+
+
+def row_weights(rows: torch.Tensor) -> torch.Tensor:
+    """A few rows, such as a transformer's first token, can be a thousand times the rest and would drown them."""
+    energy = rows.square().sum(1, keepdim=True).clamp(min=torch.finfo().tiny)
+    return (_LOUDEST * energy.median() / energy).clamp(max=1).sqrt()
 
 
 def sensitivities(

@@ -17,8 +17,10 @@ from xnnlower.quantization.rounding import Rounded, round_to_nearest
 def replace_linear(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded: Rounded) -> None:
     source, _, *bias = node.args
     with module.graph.inserting_before(node):
-        source = _call(node, operators.into_basis, source, *_stored(module, node, gains=basis.gains, mixer=basis.mixer))
-        source = _call(node, operators.rounded_rows, source)
+        source = call_like(
+            node, operators.into_basis, source, *_stored(module, node, gains=basis.gains, mixer=basis.mixer)
+        )
+        source = call_like(node, operators.rounded_rows, source)
         node.args = (source, *_stored(module, node, integers=rounded.values, scales=rounded.scales), *bias)
     node.target = operators.integer_linear
 
@@ -43,13 +45,13 @@ def replace_tied_lookup(module: fx.GraphModule, node: fx.Node, basis: Basis, rou
             assert mixer is not None
             mixer = mixer[:, torch.arange(len(mixer)) ^ 1]
         _replace(
-            node, _call(node, operators.out_of_basis, rows, *_stored(module, node, gains=basis.gains, mixer=mixer))
+            node, call_like(node, operators.out_of_basis, rows, *_stored(module, node, gains=basis.gains, mixer=mixer))
         )
 
 
 def _bytes_lookup(module: fx.GraphModule, node: fx.Node, rounded: Rounded) -> fx.Node:
     table = _stored(module, node, integers=rounded.values, scales=rounded.scales)
-    return _call(node, operators.integer_lookup, node.args[1], *table)
+    return call_like(node, operators.integer_lookup, node.args[1], *table)
 
 
 def _refined_lookup(module: fx.GraphModule, node: fx.Node, weight: torch.Tensor, rounded: Rounded) -> fx.Node:
@@ -66,7 +68,7 @@ def _refined_lookup(module: fx.GraphModule, node: fx.Node, weight: torch.Tensor,
         "steps": steps,
         "zeros": torch.full_like(steps, -0.5),
     }
-    return _call(node, operators.refined_lookup, node.args[1], *_stored(module, node, **tables))
+    return call_like(node, operators.refined_lookup, node.args[1], *_stored(module, node, **tables))
 
 
 def _stored(module: fx.GraphModule, owner: fx.Node, **tensors: torch.Tensor | None) -> list[fx.Node | None]:
@@ -75,7 +77,8 @@ def _stored(module: fx.GraphModule, owner: fx.Node, **tensors: torch.Tensor | No
     ]
 
 
-def _call(origin: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+def call_like(origin: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+    """A new node with the module and the source line of `origin`."""
     node = origin.graph.call_function(function, arguments)
     node.meta.update({key: origin.meta[key] for key in ("stack_trace", "nn_module_stack") if key in origin.meta})
     return node

@@ -1,4 +1,4 @@
-"""Rounds a weight matrix to integers, with one scale for each row."""
+"""Rounds a weight matrix to integers, with one scale for each row, or for each group in a row."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ _SMALLEST_SCALE = 2.0**-60  # XNNPACK takes no scale of 0, which a row of zeros 
 @dataclasses.dataclass(frozen=True)
 class Rounded:
     values: torch.Tensor  # int8, [rows, columns]
-    scales: torch.Tensor  # float32, [rows]
+    scales: torch.Tensor  # float32, [rows], or [rows, groups]
 
     def real(self) -> torch.Tensor:
-        return self.values * self.scales[:, None]
+        scales = self.scales.reshape(len(self.values), -1, 1)
+        return (self.values.unflatten(1, (scales.shape[1], -1)) * scales).flatten(1)
 
 
 def round_to_nearest(weight: torch.Tensor, bits: int) -> Rounded:
@@ -33,14 +34,21 @@ def round_to_nearest(weight: torch.Tensor, bits: int) -> Rounded:
     return Rounded(values, scales)
 
 
-def round_with_correction(weight: torch.Tensor, bits: int, moments: torch.Tensor) -> tuple[Rounded, torch.Tensor]:
+def round_with_correction(
+    weight: torch.Tensor, bits: int, moments: torch.Tensor, group: int | None = None, doubt: float = 0
+) -> tuple[Rounded, torch.Tensor]:
     """Round column by column, and let the later columns make up for the errors of the earlier, as GPTQ does.
 
     `moments` is the mean of x xᵀ over the layer's inputs x. Also returns the mean square error of each output.
+    With `group`, each run of so many weights has a scale of its own. `doubt` is more damping, for moments that
+    come from few inputs.
     """
     energy = moments.diagonal()
-    damped = energy * (1 + _DAMPING) + _DAMPING / 50 * energy.mean() + torch.finfo().tiny
+    damped = energy * (1 + _DAMPING + doubt) + _DAMPING / 50 * energy.mean() + torch.finfo().tiny
     scales = _best_scales(weight, bits, damped / damped.mean())
+    # XNNPACK keeps the scales of groups in bfloat16.
+    of_groups = _best_scales(weight.reshape(-1, group), bits, torch.ones(group)).bfloat16().float() if group else scales
+    of_groups = of_groups.reshape(len(weight), -1)
     # Rounding starts from the last column, which has the most others to lean on. The strongest inputs go there.
     order = damped.argsort(stable=True)
     moments = moments[order[:, None], order]
@@ -51,23 +59,29 @@ def round_with_correction(weight: torch.Tensor, bits: int, moments: torch.Tensor
 
     values, errors = torch.empty_like(weight, dtype=torch.int8), torch.empty_like(scales)
     for rows in _row_blocks(weight, _CORRECTED_AT_ONCE):
-        columns, residuals = _round_columns((weight[rows] / scales[rows, None]).T[order], bits, feedback)
+        steps = (of_groups[rows] / scales[rows, None]).T[order // group] if group else None
+        columns, residuals = _round_columns((weight[rows] / scales[rows, None]).T[order], bits, feedback, steps)
         values[rows] = columns.to(torch.int8)[order.argsort()].T
         errors[rows] = pivots.square() @ residuals.square_() * scales[rows].square()
-    return Rounded(values, scales), errors
+    return Rounded(values, of_groups if group else scales), errors
 
 
-def _round_columns(columns: torch.Tensor, bits: int, feedback: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The integers, and how far each lies from what it aimed at. Both have the matrix's columns as their rows."""
+def _round_columns(
+    columns: torch.Tensor, bits: int, feedback: torch.Tensor, steps: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The integers, and how far each lies from what it aimed at. Both have the matrix's columns as their rows.
+
+    `steps` is what an integer of 1 stands for in each place, if that is not 1.
+    """
     aims, integers, misses = columns.clone(), torch.empty_like(columns), torch.empty_like(columns)
     for end in range(len(columns), 0, -_COLUMNS_AT_ONCE):
         start = max(end - _COLUMNS_AT_ONCE, 0)
         aims[start:end].addmm_(feedback[start:end, end:], misses[end:])
         for i in reversed(range(start, end)):
             aim = aims[i].addmv_(misses[i + 1 : end].T, feedback[i, i + 1 : end])
-            integers[i] = nearest = _nearest(aim, bits)
-            torch.sub(columns[i], nearest, out=misses[i])
-    return integers, aims.sub_(integers)
+            integers[i] = nearest = _nearest(aim if steps is None else aim / steps[i], bits)
+            torch.sub(columns[i], nearest if steps is None else nearest * steps[i], out=misses[i])
+    return integers, aims.sub_(integers if steps is None else integers * steps)
 
 
 def _best_scales(weight: torch.Tensor, bits: int, importance: torch.Tensor) -> torch.Tensor:

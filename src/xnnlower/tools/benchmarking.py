@@ -6,7 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
@@ -18,6 +18,7 @@ from xnnlower.checking.preparing import prepare
 from xnnlower.loading.models import Model, ModelSource
 from xnnlower.loading.programs import as_tensors, flat_module, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes
+from xnnlower.quantization.schemes import QuantizationOptions
 from xnnlower.runtime.timing import medians_in_turns, seconds_taken
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.device import connected, raising_faults
@@ -69,6 +70,7 @@ def bench(
     device: FilePath | None = None,
     serial: str | None = None,
     progress: Progress = no_progress,
+    **quantization: Unpack[QuantizationOptions],
 ) -> Benchmark | LlmBenchmark:
     """Time the three in turns. Both files run on ExecuTorch's runtime, and one that fails is reported as failed.
 
@@ -79,6 +81,7 @@ def bench(
         if (
             inputs is not None
             or quantize
+            or quantization
             or calibration is not None
             or tune
             or runtime
@@ -97,6 +100,7 @@ def bench(
             quantize,
             calibration,
             progress,
+            quantization,
             target=target,
             runtime=runtime,
             precision=precision,
@@ -148,7 +152,7 @@ def bench(
         notes.append(NOT_A_TIME)
         for name, pte in files.items():
             changes[name] |= _emulated(emulator, pte, arguments, expected)
-    if quantize:
+    if prepared.quantized:
         notes.append("Eager is timed before quantization. Errors are against the quantized model in eager.")
     entries = [dataclasses.replace(entry, **changes[name]) for name, entry in contestants.items()]
     return Benchmark(

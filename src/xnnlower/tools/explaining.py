@@ -1,11 +1,12 @@
 """`xnnlower explain`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
-from xnnlower.checking.coverage import Explanation, lower_and_explain
+from xnnlower.checking.coverage import Explanation
 from xnnlower.checking.preparing import prepare
 from xnnlower.loading.models import ModelSource
+from xnnlower.quantization.schemes import QuantizationOptions
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.report import Progress, no_progress
 
@@ -22,6 +23,7 @@ def explain(
     quantize: str | None = None,
     calibration: Any = None,
     progress: Progress = no_progress,
+    **quantization: Unpack[QuantizationOptions],
 ) -> Explanation:
     """Lower the model in memory, and report on every operator that stays outside the delegates."""
     prepared = prepare(
@@ -31,10 +33,11 @@ def explain(
         quantize,
         calibration,
         progress,
+        quantization,
         target=target,
         runtime=runtime,
         precision=precision,
         keep_float32=keep_float32,
     )
     progress("Lowering")
-    return lower_and_explain(prepared)[1]
+    return prepared.lowered()[1]

@@ -24,6 +24,7 @@ from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath, check_writable, replacing
 from xnnlower.support.report import Progress, Report, no_progress
 from xnnlower.tools.llm_timing import profile_language_model
+from xnnlower.tools.pages import page
 
 OUTSIDE = "(outside the delegates)"  # In place of a module, which the file does not record for such operators.
 
@@ -48,11 +49,7 @@ class Profile(Report):
         return milliseconds / self.milliseconds if self.milliseconds else 0.0
 
     def to_html(self) -> str:
-        """One page that needs no other file and no network."""
-        import jinja2  # Slow to import, and only this needs it.
-
-        pages = jinja2.Environment(loader=jinja2.PackageLoader("xnnlower.tools", "."), autoescape=True)
-        return pages.get_template("profile.html").render(profile=self, title=os.path.basename(self.path))
+        return page("profile.html", profile=self, title=os.path.basename(self.path))
 
     def to_trace(self) -> str:
         """Chrome's trace event format, which Perfetto opens: the operators' median times, laid end to end."""

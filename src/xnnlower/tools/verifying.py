@@ -1,17 +1,18 @@
 """`xnnlower verify`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
 from xnnlower.checking.building import to_bytes, to_edge
 from xnnlower.checking.comparing import MIXED_TOLERANCE, TOLERANCES, default_tolerance
 from xnnlower.checking.preparing import Prepared, prepare
-from xnnlower.checking.verdict import QUANTIZED_AGAINST_FLOAT, Verification, verify_prepared
+from xnnlower.checking.verdict import Verification, verify_prepared
 from xnnlower.loading.models import Model, ModelSource
 from xnnlower.loading.programs import is_quantized
 from xnnlower.loading.pte_files import Signature, reading_files
+from xnnlower.quantization.schemes import QuantizationOptions
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.emulator import emulator_for
 from xnnlower.stock.process import StockProcess
@@ -20,6 +21,8 @@ from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath
 from xnnlower.support.report import Progress, no_progress
 from xnnlower.tools.inspecting import Inspection, inspect
+
+_QUANTIZED_AGAINST_FLOAT = 0.25
 
 
 def verify(
@@ -36,6 +39,7 @@ def verify(
     calibration: Any = None,
     tolerance: float | None = None,
     progress: Progress = no_progress,
+    **quantization: Unpack[QuantizationOptions],
 ) -> Verification:
     """Check `pte` against the model, or else a fresh lowering. A mismatch or a crash is a result, not an error."""
     datatypes = set() if pte is None else _datatypes(inspect(pte, method=method))
@@ -47,6 +51,7 @@ def verify(
             quantize,
             calibration,
             progress,
+            quantization,
             target=target,
             runtime=runtime,
             precision=precision,
@@ -74,9 +79,9 @@ def _tolerance_for(datatypes: set[str], prepared: Prepared) -> float | None:
     if any(datatype.startswith("q") for datatype in datatypes) and not any(map(is_quantized, programs)):
         prepared.notes.append(
             "The file is quantized and the model is not, so the error includes that of quantization. "
-            "For a closer check, repeat the --quantize and --calibration that made the file."
+            "For a closer check, repeat the --quantize or --plan, and the --calibration, that made the file."
         )
-        return QUANTIZED_AGAINST_FLOAT
+        return _QUANTIZED_AGAINST_FLOAT
     if (
         "fp16" in datatypes
         and max(default_tolerance(each, prepared.precision) for each in programs) < TOLERANCES[torch.float16]

@@ -1,0 +1,157 @@
+"""The parts of a model that each get a precision: layers, lookup tables, and the operators that join layers."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+
+import torch
+from torch import fx
+
+from xnnlower.backend.reading.calls import arguments_of, module_of, operator_of
+from xnnlower.loading.programs import all_nodes
+from xnnlower.quantization.linears import stored_value
+from xnnlower.quantization.tidying import is_convolution, is_transposed
+
+AVERAGES = ("adaptive_avg_pool2d", "mean")
+CLAMPS = ("relu", "relu6", "hardtanh")
+# Each element of their result is one of their operand's, or a bound.
+CARRIERS = (
+    *CLAMPS,
+    *("max_pool2d", "permute", "permute_copy", "transpose", "squeeze", "squeeze_copy", "view", "view_copy"),
+    *("reshape", "slice", "slice_copy", "flatten", "dropout", "dropout_"),
+)
+_JOINS = ("add", "mul", "cat", *AVERAGES)
+
+
+class Kind(enum.StrEnum):
+    LINEAR = "linear"
+    CONVOLUTION = "convolution"
+    DEPTHWISE = "depthwise convolution"
+    TRANSPOSED = "transposed convolution"
+    TABLE = "lookup table"
+    JOIN = "operator"
+
+
+PRECISIONS = {
+    Kind.LINEAR: ("float32", "float16", "static", "dynamic", "int4", "int4-groups"),
+    Kind.CONVOLUTION: ("float32", "float16", "static", "dynamic"),
+    Kind.DEPTHWISE: ("float32", "float16", "static"),
+    Kind.TRANSPOSED: ("float32", "static"),
+    Kind.TABLE: ("float32", "int8", "int4"),
+    Kind.JOIN: ("float32", "static"),
+}
+
+
+@dataclasses.dataclass(eq=False)
+class Part:
+    kind: Kind
+    nodes: list[fx.Node]  # Several, if they share the weight.
+    weight: torch.Tensor
+    biases: dict[fx.Node, torch.Tensor]
+    obstacle: str = ""  # Why it can only stay as it is.
+    name: str = ""
+
+    @property
+    def is_layer(self) -> bool:
+        return self.kind not in (Kind.TABLE, Kind.JOIN)
+
+    @property
+    def matrix(self) -> torch.Tensor:
+        """The weight, with a row for each output channel."""
+        return self.weight.movedim(self.output_axis, 0).flatten(1)
+
+    @property
+    def output_axis(self) -> int:
+        return int(self.kind is Kind.TRANSPOSED)
+
+    def as_weight(self, matrix: torch.Tensor) -> torch.Tensor:
+        rows_first = self.weight.movedim(self.output_axis, 0)
+        return matrix.reshape(rows_first.shape).movedim(0, self.output_axis).contiguous()
+
+    def refusal(self, precision: str) -> str:
+        """Why the part can't have this precision, or ""."""
+        if precision == "float32" or self.obstacle:
+            return self.obstacle * (precision != "float32")
+        if precision not in PRECISIONS[self.kind]:
+            return f"XNNPACK has no {precision} kernel for a {self.kind}"
+        if (precision == "int4" and self.weight.shape[1] % 2) or not self.weight.isfinite().all():
+            return "its width is odd" if self.weight.isfinite().all() else "its weights hold NaN or infinity"
+        if precision == "float16" and self.weight.abs().max() > torch.finfo(torch.float16).max:
+            return "its weights overflow float16"
+        return ""
+
+    def sources(self, node: fx.Node) -> list[fx.Node]:
+        """What the node reads in this part's precision."""
+        if self.kind is Kind.TABLE:
+            return [arguments_of(node)["indices"]]
+        return node.all_input_nodes if self.kind is Kind.JOIN else node.all_input_nodes[:1]
+
+
+def channel_axis(layer: Part) -> int:
+    """That of its input and of its result, counted from the end."""
+    return 1 - layer.weight.dim()
+
+
+def result_of(node: fx.Node) -> fx.Node:
+    """The node, or the clamp that XNNPACK fuses into it."""
+    users = list(node.users)
+    is_fused = len(users) == 1 and operator_of(users[0]) in CLAMPS and operator_of(node) not in ("cat", *AVERAGES)
+    return users[0] if is_fused else node
+
+
+def parts_of(module: fx.GraphModule) -> list[Part]:
+    """In the order that they run in. A layer that can't be quantized is among them, with its obstacle."""
+    varying = set(module.graph.find_nodes(op="placeholder"))
+    parts: dict[object, Part] = {}
+    for node in all_nodes(module):
+        if not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+        if operator_of(node) in _JOINS and node in varying and all(map(_is_float32, (node, *node.all_input_nodes))):
+            parts[node] = Part(Kind.JOIN, [node], torch.empty(0), {})
+        elif (part := _weighted(module, node)) and (node in varying or part.is_layer):
+            weight = part.weight
+            key = node if part.obstacle else (part.kind, weight.data_ptr(), weight.shape, weight.stride())
+            if (first := parts.setdefault(key, part)) is not part:
+                first.nodes.append(node)
+                first.biases |= part.biases
+    counts = collections.Counter(module_of(part.nodes[0]) for part in parts.values() if part.kind is not Kind.JOIN)
+    taken = collections.Counter[str]()
+    for part in parts.values():
+        node, path = part.nodes[0], module_of(part.nodes[0])
+        name = path if path and counts[path] == 1 and part.kind is not Kind.JOIN else f"{path}:{node.name}".lstrip(":")
+        taken[name] += 1  # The nodes of two branches may have one name.
+        part.name = name if taken[name] == 1 else f"{name}#{taken[name]}"
+    return list(parts.values())
+
+
+def _is_float32(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and value.dtype is torch.float32
+
+
+def _weighted(module: fx.GraphModule, node: fx.Node) -> Part | None:
+    operator = operator_of(node)
+    if operator not in ("linear", "embedding", "conv3d", "conv_transpose3d") and not is_convolution(node):
+        return None
+    arguments = arguments_of(node)
+    kind = {"linear": Kind.LINEAR, "embedding": Kind.TABLE}.get(operator, Kind.CONVOLUTION)
+
+    def fixed(obstacle: str) -> Part:
+        return Part(kind, [node], torch.empty(0), {}, obstacle)
+
+    if node.graph is not module.graph:
+        return fixed("it is inside a branch or a loop")
+    weight, bias = (arguments.get(name) and stored_value(module, arguments[name]) for name in ("weight", "bias"))
+    if weight is None or (bias is None and arguments.get("bias")):
+        return fixed("its weight or bias is computed as the model runs")
+    if weight.dtype is not torch.float32:
+        return fixed(f"its weights are {str(weight.dtype).removeprefix('torch.')}, not float32")
+    if not 2 <= weight.dim() <= 4 or not weight.numel():
+        return fixed(f"XNNPACK has no kernel for a weight of the shape {list(weight.shape)}")
+    if kind is Kind.CONVOLUTION and is_transposed(node):
+        kind = Kind.TRANSPOSED
+    elif kind is Kind.CONVOLUTION and arguments["groups"] > 1 and weight.shape[1] == 1:
+        kind = Kind.DEPTHWISE
+    return Part(kind, [node], weight.detach(), {} if bias is None else {node: bias.detach()})

@@ -1,0 +1,170 @@
+"""Calibrates a program once, and then builds it in whichever precisions are asked for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torchao.quantization.pt2e.observer import HistogramObserver
+
+from xnnlower.backend.target import Target
+from xnnlower.loading.programs import export_like
+from xnnlower.quantization import operators
+from xnnlower.quantization.balancing import balance, links_of
+from xnnlower.quantization.forms import STOCK_OBSERVER, Form, Forms, Step
+from xnnlower.quantization.linears import add_buffer, drop_unused_tensors
+from xnnlower.quantization.parts import Kind, Part, parts_of, result_of
+from xnnlower.quantization.ranges import Grid, Placement, robust_grid
+from xnnlower.quantization.rewriting import call_like
+from xnnlower.quantization.running import Samples, results_of, watch
+from xnnlower.quantization.survey import Survey
+from xnnlower.quantization.tidying import set_operands, tidy_module
+from xnnlower.support.report import Progress
+
+Choices = Mapping[Part, str]  # Each part's precision.
+
+
+class Quantizer:
+    survey: Survey
+    forms: Forms
+
+    def __init__(self, program: ExportedProgram, target: Target, progress: Progress) -> None:
+        self.program, self.target, self.progress = program, target, progress
+        self.module = tidy_module(program)
+        self.parts = parts_of(self.module)
+        self._grid: Callable[[tuple[fx.Node, ...]], Grid] = functools.cache(self._robust_grid)
+        self._observed: dict[tuple[fx.Node, ...], Grid] = {}
+
+    @torch.no_grad()
+    def calibrate(self, samples: Samples, refine: Collection[str], ranged: Collection[Part]) -> None:
+        """`ranged` are the parts that may become static. What is learnt of a part does not depend on them."""
+        self.samples, self._refine = samples, refine
+        parts = [part for part in self.parts if not part.obstacle]
+        if links := links_of(self.module, parts, refine):
+            self._watch("Measuring channels", lambda node, value: links[node].see(value) if node in links else None)
+            balance(self.module, links.values())
+        self.survey = Survey(parts, refine, ranged)
+        self._watch("Calibrating", self.survey.see)
+        for part in parts:
+            part.obstacle = self.survey.obstacle(part)
+        self.forms = Forms(self.survey.moments, refine, self.target)
+
+    def placement(self, choices: Choices) -> Placement:
+        static = [part for part, precision in choices.items() if precision == "static"]
+        return Placement.of(self.module.graph, static, shares_averages="ranges" not in self._refine)
+
+    def grids(self, groups: Collection[Collection[fx.Node]]) -> dict[fx.Node, Grid]:
+        keys = [tuple(group) for group in groups]
+        if "ranges" in self._refine:
+            return {tensor: self._grid(key) for key in keys for tensor in key}
+        options = {"qscheme": torch.per_tensor_affine, "quant_min": -128, **STOCK_OBSERVER}
+        if observers := {key: HistogramObserver(**options) for key in keys if key not in self._observed}:
+            by_tensor = {tensor: observer for key, observer in observers.items() for tensor in key}
+            self._watch("Measuring ranges", lambda node, value: by_tensor[node](value) if node in by_tensor else None)
+            for key, observer in observers.items():
+                self._observed[key] = Grid(*(value.item() for value in observer.calculate_qparams()))
+        return {tensor: self._observed[key] for key in keys for tensor in key}
+
+    def results(self, choices: Choices, samples: Samples) -> list[list[Any]]:
+        """Those of the quantized model, in eager."""
+        builder = self._built(choices)
+        weights = {node: function(*arguments) for node, (function, *arguments) in builder.weights.items()}
+        return results_of(builder.module, self.program, samples, weights)
+
+    def export(self, choices: Choices) -> ExportedProgram:
+        if set(choices.values()) <= {"float32"}:
+            return self.program
+        return export_like(self.program, self._built(choices).module, self.samples[0])
+
+    def _watch(self, step: str, see: Callable[[fx.Node, torch.Tensor], None]) -> None:
+        count = len(self.samples)
+        for number in watch(self.module, self.program, self.samples, see):
+            if (number - 1) % max(count // 4, 8) == 0:
+                self.progress(f"{step}: sample {number} of {count}")
+
+    def _robust_grid(self, tensors: tuple[fx.Node, ...]) -> Grid:
+        # What only carries another tensor's elements says nothing new.
+        own = [x for x in tensors if x.all_input_nodes[:1] not in ([other] for other in tensors)]
+        return robust_grid([self.survey.histograms[tensor] for tensor in own])
+
+    @torch.no_grad()
+    def _built(self, choices: Choices) -> _Builder:
+        placement, builder = self.placement(choices), _Builder(self.module)
+        grids = self.grids(placement.groups)
+        for part, precision in choices.items():
+            if precision != "float32" and part.kind is not Kind.JOIN:
+                form = self._static_form(part, grids) if precision == "static" else self.forms.of(part, precision)
+                for node in part.nodes:
+                    builder.replace(node, form)
+        readers = {node for part, precision in choices.items() if precision == "static" for node in part.nodes}
+        for tensor, grid in grids.items():
+            builder.round(tensor, grid, None if tensor in placement.for_all else readers)
+        builder.finish()
+        return builder
+
+    def _static_form(self, layer: Part, grids: Mapping[fx.Node, Grid]) -> Form:
+        step = min(grids[node.all_input_nodes[0]].scale for node in layer.nodes)
+        result = max(grids[result_of(node)].scale for node in layer.nodes)
+        # XNNPACK holds a bias in 32 bits, and shifts a sum by 31 at most.
+        return self.forms.static(layer, lambda bias: bias.clamp(min=result) / step / 2**29)
+
+
+class _Builder:
+    """Edits a copy of the float module, which shares its tensors. Nodes are given as the original's."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        graph, self._copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        graph.output(graph.graph_copy(module.graph, self._copies))
+        self.module = fx.GraphModule(module, graph)
+        self.weights: dict[fx.Node, Step] = {}
+        self._names: dict[int, str] = {}
+
+    def replace(self, original: fx.Node, form: Form) -> None:
+        node, graph = self._copies[original], self.module.graph
+        if node.target is torch.ops.aten.embedding.default:
+            with graph.inserting_before(node):
+                self._redirect(original, self._call(node, form.weight, node.args[1]))
+            return
+        with graph.inserting_before(node):
+            x = node.all_input_nodes[0]
+            for step in form.before:
+                x = self._call(node, step, x)
+            weight = self._call(node, form.weight)
+            set_operands(node, x, weight, self._stored(node, form.biases.get(original)))
+        self.weights[weight] = form.weight
+        for step in form.after:
+            with graph.inserting_before(node.next):
+                self._redirect(original, self._call(node, step, self._copies[original]))
+
+    def round(self, original: fx.Node, grid: Grid, readers: Collection[fx.Node] | None) -> None:
+        """For these readers, or for all."""
+        tensor, graph = self._copies[original], self.module.graph
+        users = list(tensor.users) if readers is None else [self._copies[x] for x in original.users if x in readers]
+        with graph.inserting_before(min(users, default=graph.output_node())):
+            integers = self._call(tensor, (operators.to_integers, *grid), tensor)
+        for user in users:
+            # The stock partitioner wants a dequantize for each reader.
+            with graph.inserting_before(user):
+                user.replace_input_with(tensor, self._call(user, (operators.from_integers, *grid), integers))
+
+    def finish(self) -> None:
+        self.module.graph.eliminate_dead_code()
+        drop_unused_tensors(self.module)
+        self.module.recompile()
+
+    def _redirect(self, original: fx.Node, replacement: fx.Node) -> None:
+        self._copies[original].replace_all_uses_with(replacement, lambda user: user is not replacement)
+        self._copies[original] = replacement
+
+    def _call(self, owner: fx.Node, step: Step, *sources: Any) -> fx.Node:
+        function, *arguments = step
+        return call_like(owner, function, *sources, *(self._stored(owner, each) for each in arguments))
+
+    def _stored(self, owner: fx.Node, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return add_buffer(self.module, self._names.setdefault(id(value), f"{owner.name}_{len(self._names)}q"), value)
