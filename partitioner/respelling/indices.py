@@ -25,9 +25,10 @@ def edit(program: ExportedProgram, policy: Policy) -> bool:
     with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
         for node in _indices(program, policy):
             narrow = _call_after(node, aten._to_copy.default, node, dtype=torch.int32)
-            zeros = _call_after(narrow, aten.full_like.default, narrow, 0, dtype=torch.int64)
-            # The runtime's kernel for `copy` takes a third of the time of that for a cast.
-            wide = _call_after(zeros, aten.copy.default, zeros, narrow)
+            # A running sum of one term widens it in a third of the time that the runtime takes for a cast.
+            term = _call_after(narrow, aten.unsqueeze.default, narrow, 0)
+            total = _call_after(term, aten.cumsum.default, term, 0)
+            wide = _call_after(total, aten.squeeze.dim, total, 0)
             node.replace_all_uses_with(wide)
             narrow.update_arg(0, node)
     for module in (program.graph_module, *all_bodies(program.graph_module)):

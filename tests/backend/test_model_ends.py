@@ -35,8 +35,8 @@ def test_indices_of_nan_and_infinity():
 
 def test_indices_leave_as_int32_unless_the_runtime_is_named():
     model, x = each(lambda x: x.tanh().argmax(1), lambda x: tuple(x.min(1))), torch.randn(200, 3)
-    lowered = check(model, x, outside=["copy", "full_like"])
-    assert "runtime=" in lowered.report[-1].advice
+    lowered = check(model, x, outside=["cumsum", "squeeze_copy"])
+    assert all("runtime=" in refusal.advice for refusal in lowered.report)
     assert requirements_of(read_pte(lowered.pte)).runtime == "1.0"
     assert requirements_of(read_pte(check(model, x, runtime="1.5").pte)).runtime_reason == "an int64 result"
 
@@ -176,4 +176,4 @@ def test_indices_of_max_pooling(dtype):
         lambda x: F.adaptive_max_pool1d(x[0, 0], 3, return_indices=True),
     )
     x = torch.randn(1, 2, 3, 41, 70).round().to(dtype)
-    check(model, x, outside=["copy", "full_like"], tolerance=0, config={"_check_ir_validity": False})
+    check(model, x, outside=["cumsum", "squeeze_copy"], tolerance=0, config={"_check_ir_validity": False})
