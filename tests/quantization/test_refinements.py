@@ -134,3 +134,18 @@ def test_shared_weight_is_one_part_and_a_write_through_a_view_survives():
     quantizer = calibrated(model, data, ["ranges", "bias", "rounding"])
     assert [(part.name, len(part.nodes)) for part in quantizer.parts] == [("layer", 2)]
     assert 30 < sqnr(model, quantizer, dict.fromkeys(quantizer.parts, "static"), data) < 60
+
+
+def test_normalized_weights_are_quantized_and_other_layers_say_why_not():
+    def forward(self, x):
+        return torch.einsum("bcl,cld->bd", self.gru(self.conv(x))[0], self.mixing)
+
+    conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 3))
+    model, data = Model(forward, conv=conv, gru=nn.GRU(6, 5), mixing=torch.randn(4, 5, 3)), torch.randn(8, 2, 4, 8)
+    quantizer = calibrated(model, data)
+    assert {part.name: part.refusal("static") for part in quantizer.parts} == {
+        "conv": "",
+        "gru": "a recurrent layer has no quantized form",
+        "einsum": "its weight is read by einsum, and not as a linear's",
+    }
+    assert 25 < sqnr(model, quantizer, {quantizer.parts[0]: "static"}, data) < 60

@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import fx
 
-from xnnlower.backend.reading.calls import arguments_of, operator_of
+from xnnlower.backend.reading.calls import arguments_of, is_item, operator_of
 from xnnlower.quantization.linears import add_buffer, stored_vector
 from xnnlower.quantization.parts import Kind, Part, channel_axis
 from xnnlower.quantization.rewriting import call_like
@@ -89,7 +89,7 @@ def _is_rectifier(node: fx.Node) -> bool:
 
 def _is_norm(module: fx.GraphModule, node: fx.Node) -> bool:
     """One that is spelled out ends in a product with a stored vector."""
-    if operator_of(node) in ("dropout", "dropout_") or node.name.startswith("getitem"):
+    if operator_of(node) in ("dropout", "dropout_") or is_item(node):
         return _is_norm(module, node.all_input_nodes[0])
     is_scaling = operator_of(node) == "mul" and any(stored_vector(module, x) is not None for x in node.all_input_nodes)
     return is_scaling or operator_of(node) in ("layer_norm", "native_layer_norm", "rms_norm")

@@ -22,6 +22,8 @@ CARRIERS = (
     *("max_pool2d", "permute", "permute_copy", "transpose", "squeeze", "squeeze_copy", "view", "view_copy"),
     *("reshape", "slice", "slice_copy", "flatten", "dropout", "dropout_"),
 )
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PRODUCTS = ("matmul", "mm", "addmm", "bmm", "einsum")
 _JOINS = ("add", "mul", "cat", *AVERAGES)
 
 
@@ -133,16 +135,22 @@ def _is_float32(node: fx.Node) -> bool:
 
 def _weighted(module: fx.GraphModule, node: fx.Node) -> Part | None:
     operator = operator_of(node)
-    if operator not in ("linear", "embedding", "conv3d", "conv_transpose3d") and not is_convolution(node):
-        return None
-    arguments = arguments_of(node)
-    kind = {"linear": Kind.LINEAR, "embedding": Kind.TABLE}.get(operator, Kind.CONVOLUTION)
+    is_spatial = is_convolution(node) or operator in ("conv3d", "conv_transpose3d")
+    kind = Kind.CONVOLUTION if is_spatial else Kind.TABLE if operator == "embedding" else Kind.LINEAR
 
     def fixed(obstacle: str) -> Part:
         return Part(kind, [node], torch.empty(0), {}, obstacle)
 
+    if operator in _RECURRENT:
+        return fixed("a recurrent layer has no quantized form")
+    if operator in _PRODUCTS and node.graph is module.graph:
+        has_weight = any(getattr(stored_value(module, x), "ndim", 0) > 1 for x in node.all_input_nodes)
+        return fixed(f"its weight is read by {operator}, and not as a linear's") if has_weight else None
+    if operator not in ("linear", "embedding") and not is_spatial:
+        return None
     if node.graph is not module.graph:
         return fixed("it is inside a branch or a loop")
+    arguments = arguments_of(node)
     weight, bias = (arguments.get(name) and stored_value(module, arguments[name]) for name in ("weight", "bias"))
     if weight is None or (bias is None and arguments.get("bias")):
         return fixed("its weight or bias is computed as the model runs")

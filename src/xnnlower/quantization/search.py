@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 
+from torch import fx
+
+from xnnlower.backend.reading.calls import operator_of
 from xnnlower.quantization.accuracy import Bar, Results, Score, decibels
 from xnnlower.quantization.ladder import Rung, borders_of, ladder
 from xnnlower.quantization.losses import estimate_losses
@@ -23,17 +26,17 @@ def options_of(quantizer: Quantizer, tables: str | None) -> dict[Part, list[str]
     def offered(part: Part) -> list[str]:
         if part.kind is Kind.TABLE and tables and not part.refusal(tables):
             return [tables]
-        if part.kind is Kind.JOIN and any(not hasattr(x, "op") or x.op == "get_attr" for x in _operands(part)):
-            return ["float32"]  # With a constant, it has no integer kernel.
+        if part.kind is Kind.JOIN and _has_constant(part):
+            return ["float32"]  # It then has no integer kernel.
         # In groups, int4 is larger than in rows, and slower than int8.
         return [x for x in PRECISIONS[part.kind] if x != "int4-groups" and not part.refusal(x)]
 
     return {part: offered(part) for part in quantizer.parts}
 
 
-def _operands(join: Part) -> tuple[object, ...]:
-    node = join.nodes[0]
-    return node.args[:2] if node.name.startswith(("add", "mul")) else ()
+def _has_constant(join: Part) -> bool:
+    operands = join.nodes[0].args[:2] if operator_of(join.nodes[0]) in ("add", "mul") else ()
+    return any(not isinstance(operand, fx.Node) or operand.op == "get_attr" for operand in operands)
 
 
 class Search:

@@ -35,6 +35,7 @@ def tidy_module(program: ExportedProgram) -> fx.GraphModule:
         program = program.run_decompositions({})
     module = flat_module(program)
     spell_products_as_linears(module)
+    _store_computed_weights(module)
     for node in list(module.graph.nodes):
         if node.target in _OUT_OF_PLACE and _writes_unseen(node):
             node.target = _OUT_OF_PLACE[node.target]
@@ -57,6 +58,27 @@ def set_operands(node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | Non
     """Those of a linear or convolution."""
     node.args = (x, weight, bias, *node.args[3:])
     node.kwargs = {name: value for name, value in node.kwargs.items() if name != "bias"}
+
+
+def _store_computed_weights(module: fx.GraphModule) -> None:
+    """Such as those under `weight_norm`, which depend on nothing but stored tensors."""
+
+    def value(node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            return stored_value(module, node).detach()
+        function: Any = node.target
+        return function(*fx.node.map_arg(node.args, value), **fx.node.map_arg(node.kwargs, value))
+
+    fixed = {node for node in module.graph.find_nodes(op="get_attr") if torch.is_tensor(stored_value(module, node))}
+    for node in list(module.graph.nodes):
+        if (is_item(node) or target_of(node)) and not node.is_impure() and fixed.issuperset(node.all_input_nodes):
+            fixed.add(node)
+        elif operator_of(node) == "linear" or is_convolution(node):
+            for operand in node.all_input_nodes[1:]:
+                if operand in fixed and stored_value(module, operand) is None:
+                    with module.graph.inserting_before(operand):
+                        operand.replace_all_uses_with(stored := add_buffer(module, operand.name, value(operand)))
+                    fixed.add(stored)
 
 
 def _is_alias(node: fx.Node) -> bool:
