@@ -14,7 +14,7 @@ from torch import fx
 
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.ir.sizes import largest, size_of
-from xnnlower.backend.operators.registry import Trait, has_trait
+from xnnlower.backend.operators.registry import Trait, config_of, has_trait
 from xnnlower.backend.reading.calls import arguments_of, is_item, item_of, operator_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
 
@@ -93,9 +93,9 @@ def _derived(node: fx.Node, bounds: Callable[[Any], Interval]) -> Interval:
         if has_trait(parent, Trait.INDEX_RESULT) and index == 1:
             return _indices(parent)
         return bounds(parent) if has_trait(parent, Trait.MOVES | Trait.INDEX_RESULT) else _ANY
-    if not (name := operator_of(node)):
+    if config_of(node) is None:
         return _ANY
-    given = arguments_of(node)
+    name, given = operator_of(node), arguments_of(node)
     if name in ("argmax", "argmin"):
         return _indices(node)
     if name in ("full", "full_like"):
@@ -111,7 +111,7 @@ def _derived(node: fx.Node, bounds: Callable[[Any], Interval]) -> Interval:
     if has_trait(node, Trait.MOVES):
         sources = [*given.get("tensors", ()), *(given[key] for key in ("x", "src", "value") if key in given)]
         return _hull(*map(bounds, sources))
-    if name not in _RULES or given.get("alpha", 1) != 1:
+    if name not in _RULES or given.get("alpha", 1) != 1 or given.get("rounding_mode"):
         return _ANY
     operands, rule = _RULES[name]
     return rule(*(_UNSET[key] if given[key] is None else bounds(given[key]) for key in operands.split()))

@@ -20,6 +20,7 @@ from xnnlower.partitioner.respelling.fourier import Parts
 # By how their names begin. torch spells them with operators that have a rule here.
 DECOMPOSED = ("fft_", "stft")
 
+_SINGLE = (torch.complex64, torch.float32)
 # These only move, repeat or add up the elements of their first operand.
 _ON_EACH_PART = """
 alias chunk clone contiguous cumsum detach expand flatten flip index index_select lift_fresh_copy mT mean movedim narrow
@@ -55,12 +56,14 @@ def _touches_complex(node: fx.Node) -> bool:
 
 def _has_rule(node: fx.Node) -> bool:
     tensors = (tensor for part in (node, *node.all_input_nodes) for tensor in tensors_of(part))
-    if any(x.dtype not in (torch.complex64, torch.float32) for x in tensors if x.is_complex() or x.is_floating_point()):
+    if any(x.dtype not in _SINGLE for x in tensors if x.is_complex() or x.is_floating_point()):
         return False
     if is_item(node) or (name := operator_of(node)) not in _RULES:
         return is_item(node)
     given = arguments_of(node)
     if name.startswith("_fft_"):
+        if not given["dim"]:
+            return False
         lengths = [value_of(given["x"]).shape[axis] for axis in given["dim"]]
         lengths[-1] = given.get("last_dim_size", lengths[-1])
         return given.get("onesided", False) or all(map(fourier.can_transform, lengths))
@@ -72,13 +75,14 @@ def _has_rule(node: fx.Node) -> bool:
     if name == "pow":
         return isinstance(given["exponent"], int | float) and given["exponent"] == 2
     if name in (*_CASTS, "zeros", "_assert_tensor_metadata"):
-        return True
-    if name == "copy" or name.endswith("_scatter"):
-        return bool(value_of(node).is_complex())
+        return "other" not in given
+    if _RULES[name] is _on_all_operands:
+        values = [*given.get("tensors", ()), *(given[key] for key in ("x", "other", "src") if key in given)]
+        are_tensors = all(isinstance(x, fx.Node) for x in values)
+        return are_tensors and value_of(node).is_complex() and all(value_of(x).dtype in _SINGLE for x in values)
     plain = {"alpha": 1, "value": 0, "rounding_mode": None, "dtype": None}
-    takes_scalar = name == "where" and not all(isinstance(given[key], fx.Node) for key in ("x", "other"))
     reinterprets = name == "view" and "size" not in given
-    return not (takes_scalar or reinterprets) and all(given.get(key, value) == value for key, value in plain.items())
+    return not reinterprets and all(given.get(key, value) == value for key, value in plain.items())
 
 
 def _in_parts(target: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from xnnlower.backend.errors import warn_of_fault
 from xnnlower.backend.operators.registry import aten
 from xnnlower.backend.reading.calls import tensors_of
 from xnnlower.backend.reading.stand_ins import SPLITS_AS_SLICES, STAND_INS
@@ -17,7 +18,15 @@ _EDITS = (complex_numbers, body_weights, branch_results, indices)
 
 
 def respelled(program: ExportedProgram, policy: Policy) -> ExportedProgram:
-    """The program itself, if it needs nothing."""
+    """The program itself, if it needs nothing or if we fail."""
+    try:
+        return _respelled(program, policy)
+    except Exception as error:
+        warn_of_fault("The program is lowered as it is spelled, and more of it may stay outside", error)
+        return program
+
+
+def _respelled(program: ExportedProgram, policy: Policy) -> ExportedProgram:
     table = _stand_ins(program, policy)
     edits = [module for module in _EDITS if module.is_needed(program, policy)]
     if not (table or edits):
