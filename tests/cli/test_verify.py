@@ -9,7 +9,9 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 
 from tests.cli import models
+from tests.lowering import Model
 from xnnlower import tools
+from xnnlower.backend.builder.elementwise import add
 from xnnlower.backend.ir.layers import channel_scales
 from xnnlower.backend.operators.registry import CONFIGS, aten
 from xnnlower.backend.reading.calls import module_of
@@ -31,6 +33,15 @@ def test_names_the_node_of_a_wrong_lowering(xnnlower, sigmoid_lowered_as_negatio
     assert outcome.status == 1
     assert "The first node that diverges is sigmoid (aten.sigmoid.default)" in outcome.stdout
     assert "gate = torch.sigmoid(hidden)" in outcome.stdout
+
+
+@pytest.mark.parametrize(("offset", "passes"), [(1, False), (1500, True)])
+def test_a_small_error_is_allowed_only_where_rounding_moves_eager_as_far(monkeypatch, offset, passes):
+    config = CONFIGS[aten.sigmoid.default]
+    nudged = dataclasses.replace(config, visitor=lambda x: add(config.visitor(x), 2e-4))
+    monkeypatch.setitem(CONFIGS, aten.sigmoid.default, nudged)
+    report = tools.verify((Model(lambda x: (x + offset - offset).sigmoid()), torch.randn(500)))
+    assert report.passed == any("magnifies" in note for note in report.notes) == passes
 
 
 def test_wrong_quantized_lowering_is_located_and_not_written(tmp_path, sigmoid_lowered_as_negation):

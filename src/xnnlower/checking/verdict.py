@@ -12,6 +12,7 @@ from xnnlower.checking.comparing import Check, check, compare, default_tolerance
 from xnnlower.checking.divergence import Divergence, first_divergence
 from xnnlower.checking.layerwise import Twin
 from xnnlower.checking.preparing import Prepared
+from xnnlower.checking.sensitivity import MOST_EXCUSED, rounding_allowance
 from xnnlower.checking.sequences import check_sequence
 from xnnlower.loading.programs import is_quantized, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes, shapes_of
@@ -146,6 +147,10 @@ class _Judge:
     def verdict(self, run: _EagerRun, runner: StockProcess | Runner, pte: FilePath | bytes | None = None) -> Check:
         pte = pte or self._pte
         outcome, results = check(runner, pte, run.arguments, run.expected, self.allowed, self._method)
+        is_near = self._is_default and self.allowed < outcome.error <= MOST_EXCUSED
+        if is_near and outcome.error <= (allowance := rounding_allowance(self._program, run.arguments, run.expected)):
+            self._note("This model magnifies rounding in eager too, so a larger error than usual is allowed.")
+            self.allowed, outcome = allowance, dataclasses.replace(outcome, problem="")
         has_layers = run.unquantized is not None and is_quantized(self._program) and math.isfinite(outcome.error)
         if not has_layers or not (self._is_default or outcome.problem):
             return outcome

@@ -1,0 +1,41 @@
+"""How far float32 rounding alone moves a model's outputs. Some trained models, such as Whisper, magnify it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from xnnlower.backend.reading.calls import target_of
+from xnnlower.checking.comparing import compare
+from xnnlower.loading.programs import as_tensors, flat_module
+from xnnlower.support.tensors import to_numpy
+
+MOST_EXCUSED = 1e-3
+_STEPS_PER_SUM = 4  # A long sum in another order is off by several steps of float32.
+
+
+class _Jittering(fx.Interpreter):
+    """Moves each new float32 tensor by about one step."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def run_node(self, n: fx.Node) -> Any:
+        result, target = super().run_node(n), target_of(n)
+        is_new = target is not None and not any(each.alias_info for each in target._schema.returns)
+        if not (is_new and isinstance(result, torch.Tensor) and result.dtype == torch.float32):
+            return result
+        noise = torch.randn(result.shape, generator=self._generator) * torch.finfo(torch.float32).eps
+        return result.clone().copy_(result + result.nan_to_num(0, 0, 0) * noise)
+
+
+@torch.no_grad()
+def rounding_allowance(program: ExportedProgram, arguments: Sequence[Any], expected: Sequence[Any]) -> float:
+    results = _Jittering(flat_module(program)).run(*as_tensors(program, arguments))
+    drift, _ = compare([to_numpy(result) for result in pytree.tree_leaves(results)], expected, 0.0)
+    # A larger drift comes from a step function, which our lowerings keep exact.
+    return min(_STEPS_PER_SUM * drift, MOST_EXCUSED) if drift < MOST_EXCUSED else 0.0
