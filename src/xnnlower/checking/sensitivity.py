@@ -22,7 +22,7 @@ class _Jittering(fx.Interpreter):
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(7919)  # Test inputs often come from small seeds.
 
     def run_node(self, n: fx.Node) -> Any:
         result, target = super().run_node(n), target_of(n)
