@@ -26,6 +26,8 @@ _BYTES_PER_CALL = 4096  # What one more delegate costs, so that no cut is free.
 
 def cut(nodes: Sequence[fx.Node], assignment: Assignment, constants: Constants) -> Assignment:
     """`assignment` holds no constants yet. It comes back as it is for a model that is not large."""
+    if sum(_bytes(node) for node in nodes if node.op == "placeholder" and node in constants) < LARGE_MODEL:
+        return assignment
     delegates = [
         list(members)
         for _, members in itertools.groupby(
@@ -34,8 +36,6 @@ def cut(nodes: Sequence[fx.Node], assignment: Assignment, constants: Constants) 
     ]
     weights = [_weight_bytes(members, constants) for members in delegates]
     total = sum(map(sum, weights))
-    if sum(_bytes(node) for node in nodes if node.op == "placeholder" and node in constants) < LARGE_MODEL:
-        return assignment
     parts = (
         members[start:end]
         for members, sizes in zip(delegates, weights, strict=True)

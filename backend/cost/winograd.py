@@ -31,7 +31,7 @@ def _subtract(a: Node, b: Node) -> Node:
 
 
 def _times(factor: float, a: Node) -> Node:
-    return nodes.binary(Op.Multiply, a, nodes.scalar(factor))
+    return nodes.with_scalar(Op.Multiply, a, factor)
 
 
 def _two_outputs(m: Sequence[Node]) -> list[Node]:

@@ -65,6 +65,10 @@ def is_widening(node: Node) -> bool:
     return node.op is Op.Convert and node.type == FLOAT
 
 
+def with_filter(layer: Node, filter: Weights) -> Node:
+    return layer.but(inputs=(layer.source, nodes.constant(filter), *layer.inputs[2:]))
+
+
 def with_weights(node: Node, filter: Weights, bias: torch.Tensor | None, folded: Node | None = None) -> Node:
     biases = () if bias is None else (nodes.constant(Weights(bias.contiguous(), None, filter.external_tag)),)
     origins = node.origins + (folded.origins if folded else ())

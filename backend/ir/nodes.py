@@ -101,6 +101,10 @@ def binary(op: Op, left: Node, right: Node) -> Node:
     return make(op, left, right)
 
 
+def with_scalar(op: Op, source: Node, value: float) -> Node:
+    return binary(op, source, scalar(value))
+
+
 def within_rank(shape: Shape) -> Shape:
     if len(shape) > MAX_RANK:
         raise Unsupported(f"it needs more than {MAX_RANK} axes", "Merge neighbouring axes with reshape.")

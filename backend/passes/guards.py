@@ -9,6 +9,7 @@ from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order, substitute
 from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
 from xnnlower.backend.ir.layers import DEPTHWISE_TAPS
+from xnnlower.backend.ir.nodes import with_scalar
 from xnnlower.backend.ir.ranges import FLOAT_MAX, Ranges
 from xnnlower.backend.ir.sizes import example_shape
 from xnnlower.backend.passes.rewriter import Readers, rule
@@ -47,13 +48,13 @@ def _guarded(node: Node, ranges: Ranges) -> Node:
         case Op.ReciprocalSquareRoot:
             return _reciprocal(_guarded(node.but(op=Op.SquareRoot), ranges))
         case Op.SquareRoot if ranges[node.source].high >= _LARGEST_ROOTED:
-            root = _with(
-                Op.Multiply, node.reading(_clamp(_with(Op.Multiply, node.source, 0.25), high=FLOAT_MAX / 4)), 2
+            root = with_scalar(
+                Op.Multiply, node.reading(_clamp(with_scalar(Op.Multiply, node.source, 0.25), high=FLOAT_MAX / 4)), 2
             )
             # The product is below the root of every finite value. x86 takes the second operand if one is NaN.
-            return nodes.binary(Op.Maximum, _with(Op.Multiply, node.source, 2.0**-65), root)
+            return nodes.binary(Op.Maximum, with_scalar(Op.Multiply, node.source, 2.0**-65), root)
         case Op.Log if ranges[node.source].may_be_nan or ranges[node.source].high >= FLOAT_MAX:
-            return nodes.binary(Op.Add, node, _clamp(_with(Op.Add, node.source, -FLOAT_MAX), low=0))
+            return nodes.binary(Op.Add, node, _clamp(with_scalar(Op.Add, node.source, -FLOAT_MAX), low=0))
         case Op.Sin | Op.Cos if ranges[node.source].peak > _LARGEST_ANGLE:
             result = node.reading(_clamp(node.source, -_LARGEST_ANGLE, _LARGEST_ANGLE))
             nan_for_infinity = nodes.binary(Op.Subtract, node.source, node.source)
@@ -73,13 +74,13 @@ def _guarded(node: Node, ranges: Ranges) -> Node:
 
 def _ordered(x: Node) -> Node:
     is_nan = nodes.unary(Virtual.SETTLE, _only_nan(x), 1)
-    negated = _clamp(_with(Op.Multiply, _negated_numbers(x, is_nan), 0.25), -FLOAT_MAX / 2, FLOAT_MAX / 2)
-    return nodes.binary(Op.Subtract, _with(Op.Multiply, is_nan, FLOAT_MAX), negated)
+    negated = _clamp(with_scalar(Op.Multiply, _negated_numbers(x, is_nan), 0.25), -FLOAT_MAX / 2, FLOAT_MAX / 2)
+    return nodes.binary(Op.Subtract, with_scalar(Op.Multiply, is_nan, FLOAT_MAX), negated)
 
 
 def _negated_numbers(x: Node, is_nan: Node) -> Node:
     """`-x`, with zero for NaN."""
-    return nodes.binary(Op.PReLU, _with(Op.Add, is_nan, -1), x)
+    return nodes.binary(Op.PReLU, with_scalar(Op.Add, is_nan, -1), x)
 
 
 def _only_nan(x: Node) -> Node:
@@ -106,7 +107,7 @@ def _without_spreading_nan(layer: Node) -> Node:
 
 
 def _nan_where(positive: Node) -> Node:
-    return _with(Op.PReLU, nodes.binary(Op.Subtract, nodes.scalar(0), positive), math.nan)
+    return with_scalar(Op.PReLU, nodes.binary(Op.Subtract, nodes.scalar(0), positive), math.nan)
 
 
 @rule(Virtual.SETTLE)
@@ -120,10 +121,6 @@ def settle_through_bytes(node: Node, readers: Readers) -> Node:
     if node.params:
         return _from_one(_clamp(nodes.binary(Op.Subtract, second, first), low=0))
     return _clamp(nodes.binary(Op.Subtract, first, second), low=0)
-
-
-def _with(op: Op, x: Node, scalar: float) -> Node:
-    return nodes.binary(op, x, nodes.scalar(scalar))
 
 
 def _reciprocal(x: Node) -> Node:

@@ -2,9 +2,8 @@
 
 import dataclasses
 
-from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.layers import filter_of
+from xnnlower.backend.ir.layers import filter_of, with_filter
 from xnnlower.backend.passes.precision.int8 import fits_int4
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Op, PerTensor
@@ -16,6 +15,4 @@ def keep_static_filter_in_8_bits(node: Node, readers: Readers) -> Node | None:
     filter = filter_of(node)
     if not isinstance(node.type.quantization, PerTensor) or filter.stays_wide or not fits_int4(filter):
         return None
-    return node.but(
-        inputs=(node.source, nodes.constant(dataclasses.replace(filter, stays_wide=True)), *node.inputs[2:])
-    )
+    return with_filter(node, dataclasses.replace(filter, stays_wide=True))

@@ -8,7 +8,8 @@ import numpy as np
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
-from xnnlower.backend.ir.layers import filter_of
+from xnnlower.backend.ir.layers import filter_of, with_filter
+from xnnlower.backend.ir.nodes import with_scalar
 from xnnlower.backend.ir.sizes import smallest
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.passes.rewriter import Readers, Rule, rule
@@ -67,8 +68,7 @@ def widen_half_filter_of_convolution(node: Node, readers: Readers) -> Node | Non
     if node.op is Op.Conv2d and is_pointwise and not window.has_padding and not node.flags:
         matrix = nodes.constant(filter.moved(lambda values: values.flatten(1)), node.inputs[1].type)
         return node.but(op=Op.FullyConnected, inputs=(node.source, matrix, *node.inputs[2:]), params=None)
-    wide = nodes.constant(Weights(filter.real(), None, filter.external_tag, filter.shared))
-    return node.but(inputs=(node.source, wide, *node.inputs[2:]))
+    return with_filter(node, Weights(filter.real(), None, filter.external_tag, filter.shared))
 
 
 @rule(*ARITHMETIC)
@@ -89,16 +89,16 @@ def compute_in_float(node: Node, readers: Readers) -> Node | None:
 def compose_wave(node: Node, readers: Readers) -> Node:
     """1.0 has neither. The angle loses its whole turns, and a polynomial does the rest."""
     angle = nodes.convert(node.source, FLOAT)
-    turns = nodes.unary(Op.Floor, _plus(_times(angle, 1 / math.tau), 0.5))
+    turns = nodes.unary(Op.Floor, with_scalar(Op.Add, with_scalar(Op.Multiply, angle, 1 / math.tau), 0.5))
     for part in (*_TURN, math.tau - sum(_TURN)):
-        angle = nodes.binary(Op.Subtract, angle, _times(turns, part))
+        angle = nodes.binary(Op.Subtract, angle, with_scalar(Op.Multiply, turns, part))
     angle = nodes.unary(Op.Clamp, angle, bounds=Bounds(-_REDUCED, _REDUCED))
     square = nodes.unary(Op.Square, angle)
     *lower, highest = _coefficients(node.op)
-    result = _times(square, highest)
+    result = with_scalar(Op.Multiply, square, highest)
     for coefficient in reversed(lower):
-        result = nodes.binary(Op.Multiply, _plus(result, coefficient), square)
-    result = _plus(result, 1.0)
+        result = nodes.binary(Op.Multiply, with_scalar(Op.Add, result, coefficient), square)
+    result = with_scalar(Op.Add, result, 1.0)
     result = nodes.binary(Op.Multiply, result, angle) if node.op is Op.Sin else result
     return nodes.convert(nodes.unary(Op.Clamp, result, bounds=Bounds(-1.0, 1.0)), node.type)
 
@@ -109,11 +109,3 @@ def _coefficients(op: Op) -> list[float]:
     x = _REDUCED * np.cos(np.linspace(0, np.pi / 2, 200, endpoint=False))
     wanted = np.sin(x) / x if op is Op.Sin else np.cos(x)
     return np.polynomial.polynomial.polyfit(x * x, wanted - 1, range(1, 8))[1:].tolist()
-
-
-def _times(source: Node, factor: float) -> Node:
-    return nodes.binary(Op.Multiply, source, nodes.scalar(factor))
-
-
-def _plus(source: Node, term: float) -> Node:
-    return nodes.binary(Op.Add, source, nodes.scalar(term))

@@ -5,7 +5,7 @@ import functools
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
-from xnnlower.backend.ir.layers import channel_scales, filter_of, finished, is_widening
+from xnnlower.backend.ir.layers import channel_scales, filter_of, finished, is_widening, with_filter
 from xnnlower.backend.ir.sizes import count_varying
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.passes.rewriter import Readers, rule
@@ -23,9 +23,7 @@ def widen_filter_of_float_convolution(node: Node, readers: Readers) -> Node | No
     filter = filter_of(node)
     if filter.scales is None or node.source.type != FLOAT:
         return None
-    return node.but(
-        inputs=(node.source, nodes.constant(Weights(filter.real(), None, filter.external_tag)), *node.inputs[2:])
-    )
+    return with_filter(node, Weights(filter.real(), None, filter.external_tag))
 
 
 @rule(Op.FullyConnected)

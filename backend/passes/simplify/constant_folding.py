@@ -8,7 +8,7 @@ from xnnlower.backend.builder.movement import runs_of
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, evaluate, in_order, substitute
 from xnnlower.backend.ir.kinds import Virtual
-from xnnlower.backend.ir.layers import filter_of
+from xnnlower.backend.ir.layers import filter_of, with_filter
 from xnnlower.backend.ir.sizes import example
 from xnnlower.backend.ir.weights import LARGE, SMALL
 from xnnlower.backend.passes.rewriter import Readers, rule
@@ -33,7 +33,7 @@ def fold_filter(node: Node, readers: Readers) -> Node | None:
     """A filter is packed, so it has to be written out however large it grows."""
     if node.inputs[1].op is Virtual.CONSTANT:
         return None
-    return node.but(inputs=(node.source, nodes.constant(evaluate(node.inputs[1])), *node.inputs[2:]))
+    return with_filter(node, evaluate(node.inputs[1]))
 
 
 @rule(Virtual.GATHER)

@@ -8,7 +8,7 @@ import torch
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT
-from xnnlower.backend.ir.layers import bias_of, constant_of, filter_of, with_weights
+from xnnlower.backend.ir.layers import constant_of, filter_of, with_filter
 from xnnlower.backend.ir.weights import all_finite, is_moderate
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Op
@@ -25,7 +25,7 @@ def fold_input_scale_into_filter(node: Node, readers: Readers) -> Node | None:
         return None
     source, scales = found
     scaled = filter.scaled(scales.reshape(1, 1, 1, -1))
-    return with_weights(node.reading(source), scaled, bias_of(node)) if scaled else None
+    return with_filter(node.reading(source), scaled) if scaled else None
 
 
 def _unscaled(node: Node, axis: int, readers: Readers, reach: int) -> tuple[Node, torch.Tensor] | None:
