@@ -202,6 +202,10 @@ def test_equal_nodes_merge_and_unread_ones_go():
     assert check(lambda x: (x.tanh() + x.tanh(), x.exp() + x)[0], torch.randn(3)).ops == {"Tanh": 1, "Add": 1}
 
 
+def test_transposes_around_a_reshape_that_cuts_across_them_stay():
+    assert check(lambda x: F.max_pool1d(x.T.reshape(33, 6), 4, 1, 1, 2), torch.randn(33, 6)).ops["MaxPooling2d"] == 1
+
+
 def test_a_norms_weight_and_a_gain_are_one_product():
     assert check(lambda x: x.tanh() * VECTOR * VECTOR.exp(), torch.randn(4, 8)).ops["Multiply"] == 1
 

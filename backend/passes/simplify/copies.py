@@ -53,8 +53,12 @@ def merge_transposes(node: Node, readers: Readers) -> Node | None:
     view, transposes = unwound(node, readers)
     if transposes < 2:
         return None
+    # A reshape that cuts across the axes has already made a transpose of its own, behind the view.
+    chain = [node]
+    while chain[-1].op in (Op.StaticReshape, Op.StaticTranspose):
+        chain.append(chain[-1].source)
     merged = view.contiguous()
-    remaining = sum(step.op is Op.StaticTranspose for step in in_order([merged], {view.node}))
+    remaining = sum(step.op is Op.StaticTranspose for step in in_order([merged], chain))
     return merged if remaining < transposes else None
 
 
