@@ -149,3 +149,18 @@ def test_normalized_weights_are_quantized_and_other_layers_say_why_not():
         "einsum": "its weight is read by einsum, and not as a linear's",
     }
     assert 25 < sqnr(model, quantizer, {quantizer.parts[0]: "static"}, data) < 60
+
+
+def test_only_the_token_that_is_read_is_computed():
+    def forward(self, x):
+        x = self.early(x)
+        x = x + self.project(x + x.mean(1, keepdim=True))
+        return (x + self.block(x) * self.gains)[:, 2]
+
+    block = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+    model = Model(forward, early=nn.Linear(16, 16), project=nn.Linear(16, 16), block=block, gains=torch.randn(16))
+    data = torch.randn(2, 3, 5, 16)
+    quantizer = calibrated(model, data[:1], ["smooth"])
+    written = {part.name: quantizer.survey.elements[part.nodes[0]] for part in quantizer.parts if part.is_layer}
+    assert written == {"early": 3 * 5 * 16, "project": 3 * 16, "block.1": 3 * 32, "block.3": 3 * 16}
+    assert sqnr(model, quantizer, {}, data) > 100

@@ -16,8 +16,8 @@ Results = Sequence[Sequence[Any]]  # For each sample, its outputs.
 # From the quantized model's results and the float model's to a score. Higher is better.
 Metric = Callable[[Results, Results], float]
 
-# The held-out samples are few, so a plan must clear the bar by this many standard errors of their noise.
-_STANDARD_ERRORS = 2
+# The held-out samples are few and often related, so a plan must clear the bar by this many standard errors.
+_STANDARD_ERRORS = 3
 _WORST_SAMPLE = 2  # No sample may have more than this many times the noise that the bar allows.
 
 

@@ -23,6 +23,7 @@ from xnnlower.quantization.rewriting import call_like
 from xnnlower.quantization.running import Samples, results_of, watch
 from xnnlower.quantization.survey import Survey
 from xnnlower.quantization.tidying import set_operands, tidy_module
+from xnnlower.quantization.unread_rows import skip_unread_rows
 from xnnlower.support.report import Progress
 
 Choices = Mapping[Part, str]  # Each part's precision.
@@ -44,6 +45,8 @@ class Quantizer:
         """`ranged` are the parts that may become static. What is learnt of a part does not depend on them."""
         self.samples, self._refine = samples, refine
         parts = [part for part in self.parts if not part.obstacle]
+        if refine:
+            skip_unread_rows(self.module)
         if links := links_of(self.module, parts, refine):
             self._watch("Measuring channels", lambda node, value: links[node].see(value) if node in links else None)
             balance(self.module, links.values())
