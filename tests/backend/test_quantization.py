@@ -141,3 +141,13 @@ def test_an_extreme_factor_stays_out_of_the_scales():
         return [F.linear(x + i, filter) * torch.tensor([1, factor, 1, 1]) for i, factor in enumerate((1e-38, 1e35))]
 
     check(model, torch.randn(3, 8))
+
+
+def test_a_bias_keeps_its_digits_beside_a_mask():
+    integers, bias = torch.tensor([[1, -1], [2, 0]], dtype=torch.int8), torch.tensor([0.13, 0.27])
+
+    def model(mask):
+        weight = decomposed.dequantize_per_tensor(integers, 0.1, 0, -127, 127, torch.int8)
+        return fake_quantized(torch.nn.functional.linear(mask.float(), weight, bias), 0.01)
+
+    check(model, torch.rand(9, 2) > 0.5)

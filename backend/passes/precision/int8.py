@@ -65,6 +65,9 @@ def quantize_layer(node: Node, readers: Readers) -> Node | None:
         return None
     if bias is not None and not (bias / steps).abs().max() < 2**30:
         return None
+    # A bias is stored in whole steps. Where the input is a mask or bytes, those can be coarser than the result's.
+    if bias is not None and (bias - (bias / steps).round() * steps).abs().max() > _scale(node) / 2:
+        return None
     # Per-channel filters have kernels for signed activations only.
     signed = layer.reading(_requantized(source, _as_signed(source.type)), type=_as_signed(node.type))
     return _requantized(signed, node.type)
