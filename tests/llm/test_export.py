@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def exported(folder, shared_child, tmp_path_factory):
     place = tmp_path_factory.mktemp("mes fichiers")
-    (place / "text.txt").write_text("Some lines of the app's own text.\r\n" * 40, encoding="utf-8-sig")
+    (place / "text.txt").write_text("Some lines of the app's own text.\r\n" * 40, encoding="utf-16")
     return tools.llm(folder, place / "tiny.pte", context=CONTEXT, calibration=place / "text.txt")
 
 
