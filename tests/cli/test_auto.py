@@ -181,6 +181,11 @@ def test_bad_data_is_told_before_the_work(data, cause):
     assert steps == ["Loading the model"]
 
 
+def test_a_fixed_scheme_takes_constant_data_with_a_note():
+    report = tools.explain(classifier(), quantize="static", calibration=np.ones((32, 64)))
+    assert any("data is constant" in note for note in report.notes)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

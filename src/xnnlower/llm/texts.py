@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.resources
+import json
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,8 @@ def _shipped(name: str) -> str:
 
 def _read(path: FilePath) -> str:
     try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+        data = Path(path).expanduser().read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except OSError as error:
         raise ToolError(f"can't read the calibration text {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

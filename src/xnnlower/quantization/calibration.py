@@ -46,13 +46,16 @@ def data_for(model: Model, calibration: Any, holds_out: bool, notes: list[str]) 
     if holds_out and len(samples) < _FEWEST_SAMPLES:
         samples = _in_smallest_batches(samples, model.program)
     distinct = {_digest([sample]): sample for sample in samples}
-    _check_variety(samples, len(distinct))
+    sameness = _sameness(samples, len(distinct))
     if not holds_out:
+        few = f"Calibrated on {len(distinct)} different sample(s). Ranges from fewer than {_FEWEST_SAMPLES} may clip."
         warning = (
-            f"Calibrated on {len(distinct)} different sample(s). Ranges from fewer than {_FEWEST_SAMPLES} may clip."
+            f"The calibration data is constant: {sameness}." if sameness else few * (len(distinct) < _FEWEST_SAMPLES)
         )
         judged, origin = (samples[:_JUDGED_SAMPLES], "calibration") if model.is_example else (given, "given")
-        return Data(samples, [], judged, origin, _digest(samples), warning * (len(distinct) < _FEWEST_SAMPLES))
+        return Data(samples, [], judged, origin, _digest(samples), warning)
+    if sameness:
+        raise ToolError(f"the calibration data is constant: {sameness}")
     if len(distinct) < _FEWEST_SAMPLES:
         raise ToolError(
             f"the calibration data holds {len(distinct)} different sample(s), and at least {_FEWEST_SAMPLES} are "
@@ -75,12 +78,14 @@ def _digest(samples: Samples) -> str:
     return digest.hexdigest()[:16]
 
 
-def _check_variety(samples: Samples, distinct: int) -> None:
+def _sameness(samples: Samples, distinct: int) -> str:
+    """In what way the data is constant, if it is."""
     arrays = [array for sample in samples for array in _arrays(sample) if array.size]
     if distinct == 1 and len(samples) > 1:
-        raise ToolError(f"the calibration data is constant: its {len(samples)} samples are all the same")
+        return f"its {len(samples)} samples are all the same"
     if any(array.size > 1 for array in arrays) and all(array.min() == array.max() for array in arrays):
-        raise ToolError("the calibration data is constant: each sample holds one value throughout")
+        return "each sample holds one value throughout"
+    return ""
 
 
 def _in_smallest_batches(samples: list[list[Any]], program: ExportedProgram) -> list[list[Any]]:
