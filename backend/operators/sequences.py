@@ -34,7 +34,7 @@ _WORTH_IT = Constraint(
 )
 
 
-@lowers(aten.cumsum.default, traits=Trait.ACCUMULATES, constraints=[_WORTH_IT])
+@lowers(aten.cumsum.default, traits=Trait.ACCUMULATES, constraints=[_WORTH_IT], ignored=["dtype"])
 def cumulative_sum(x: Tensor, dim: int, out: Result, dtypes: dict[str, torch.dtype]) -> Tensor:
     x = x if out.dtype == dtypes["x"] else cast(x, out.dtype, dtypes["x"])
     return running_total(x, axis_of(x, dim)) if x.rank else x

@@ -20,7 +20,7 @@ For all of them:
 - Any operator whose inputs are all constant is computed at export, whether or not it is listed.
 - With several dynamic axes in one tensor, an operator that has to split or merge one of them is declined.
 
-Of PyTorch's 4,394 float32 OpInfo samples for these operators, 4,026 (91.6%) are fully delegated: every sample of 123
+Of PyTorch's 4,394 float32 OpInfo samples for these operators, 4,027 (91.6%) are fully delegated: every sample of 123
 OpInfo entries, lowered with `runtime="1.4.1"` by `python -m tests.differential.opinfo` on torch 2.14. Max pooling has
 two thirds of the samples, and the mean over the entries is 77%. Most of those that stay outside have an empty tensor or
 are a lone view. Without `runtime`, the third that returns indices widens them outside.

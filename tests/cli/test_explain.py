@@ -58,7 +58,7 @@ def test_operators_inside_branches_are_counted():
             return torch.cond(x.sum() > 0, lambda x: x.sin().erf(), lambda x: x.cos(), (x,))
 
     report = tools.explain((Branching().eval(), torch.randn(3)))
-    assert report.operators == 5 and not report.fully_delegated
+    assert (report.operators, report.delegated_operators) == (5, 4) and not report.fully_delegated
 
 
 def test_flops_of_convolutions_and_attention_at_the_examples_size():

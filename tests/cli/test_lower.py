@@ -39,7 +39,7 @@ def test_file_that_would_not_load_is_not_written(xnnlower, tmp_path):
     (tmp_path / "out.pte").write_text("the last good one")
     outcome = xnnlower("lower", "tests.cli.models:unloadable", "-o", "out.pte")
     assert outcome.status == 1
-    assert "no kernel for aten::max_pool3d_with_indices.out" in outcome.stderr
+    assert "no kernel for aten::median.dim_values" in outcome.stderr
     assert (tmp_path / "out.pte").read_text() == "the last good one"
 
 

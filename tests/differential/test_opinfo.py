@@ -15,7 +15,8 @@ EXCUSES = {
     **dict.fromkeys(["narrow", "repeat", "split_with_sizes"], ("a tensor is empty",)),
     **dict.fromkeys(["softmax", "log_softmax"], ("torch.float64",)),
     **dict.fromkeys(["argmax", "argmin", "max", "min"], ("own kernel is faster",)),
-    "nn.functional.grid_sample": ("it is not bilinear",),
+    "nn.functional.grid_sample": ("it is not bilinear", "no node for this operator"),  # Some samples are volumes.
+    "round": ("no node for this operator",),  # With decimals.
     "unfold": ("a tensor is empty",),
     "div": ("floor division",),
     "pow": ("no node for this operator",),  # Its samples all have tensor exponents.

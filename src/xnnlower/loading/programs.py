@@ -10,6 +10,7 @@ from torch import fx
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
+from xnnlower.backend.reading.bodies import all_bodies
 from xnnlower.backend.reading.calls import target_of, value_of
 from xnnlower.loading.sizes import input_nodes, sizes_of_axis
 from xnnlower.support.arrays import Slot
@@ -20,9 +21,8 @@ _QUANTIZATION_NAMESPACES = ("quantized_decomposed", "torchao")
 
 def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     """Those inside branches and loops too."""
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            yield from part.graph.nodes
+    for part in (module, *all_bodies(module)):
+        yield from part.graph.nodes
 
 
 def is_quantization(node: fx.Node) -> bool:
