@@ -14,7 +14,7 @@ from xnnlower.loading.programs import as_tensors, flat_module
 from xnnlower.support.tensors import to_numpy
 
 MOST_EXCUSED = 1e-3
-_STEPS_PER_SUM = 4  # A long sum in another order is off by several steps of float32.
+_STEPS_PER_SUM = 16  # A sum of n terms in another order is off by about sqrt(n) / 2 steps, and layers sum a thousand.
 
 
 class _Jittering(fx.Interpreter):
