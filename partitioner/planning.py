@@ -16,6 +16,7 @@ from xnnlower.backend.reading.calls import is_item, is_within, item_of, module_o
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.partitioner import cutting, grouping
 from xnnlower.partitioner.branch_order import bears_reordering
+from xnnlower.partitioner.layouts import readers_of_unsettled
 from xnnlower.partitioner.selection import Selection, float_linear_weights
 from xnnlower.partitioner.state import shared_state
 from xnnlower.partitioner.studying import study
@@ -74,7 +75,8 @@ def _plan(graph: fx.Graph, constants: Constants, policy: Policy, caller: fx.Node
     while True:
         accepted = {node for node in operators if node not in constants and node not in refusals}
         claimed = accepted | {node for node in nodes if is_item(node) and item_of(node)[0] in accepted}
-        if failures := stranded(nodes, claimed, constants, policy.context.target.gives_int64):
+        failures = stranded(nodes, claimed, constants, policy.context.target.gives_int64)
+        if failures := failures or readers_of_unsettled([node for node in nodes if node not in constants], claimed):
             refusals |= failures
             continue
         calls = group(nodes, claimed)
@@ -105,9 +107,9 @@ def _plan(graph: fx.Graph, constants: Constants, policy: Policy, caller: fx.Node
 def _beside_empty_tensors(
     nodes: list[fx.Node], assignment: grouping.Assignment, constants: Constants
 ) -> dict[fx.Node, Unsupported]:
-    """A file whose only stored tensors outside the delegates are empty does not load. The smallest other one stays."""
+    """A file whose stored tensors outside the delegates are all empty does not load. So another one stays too."""
     sizes = {x: tensor.numel() for x in nodes if x.op == "placeholder" and x in constants for tensor in tensors_of(x)}
-    left = [size for node, size in sizes.items() if node.users and node not in assignment]
+    left = [size for node, size in sizes.items() if node not in assignment]
     taken = [node for node in sizes if node in assignment]
     return {min(taken, key=sizes.__getitem__): _CONSTANT_OUTSIDE} if taken and left and not any(left) else {}
 

@@ -71,8 +71,16 @@ def test_data_dependent_sizes_are_declined():
 
 
 def test_an_empty_weight_is_not_the_only_one_left_outside():
-    model = Model(lambda m, x: m.layer(x[:, :0] @ m.empty + x), empty=torch.ones(0, 3), layer=nn.Linear(3, 3))
+    model = Model(lambda m, x: m.layer(torch.cat([x, m.empty.erf()])), empty=torch.ones(0, 3), layer=nn.Linear(3, 3))
     check(model, torch.rand(2, 3), outside=None)
+
+
+def test_no_delegate_reads_a_layout_that_executorch_changes_later():
+    x = torch.randn(2, 3, 8, 10).contiguous(memory_format=torch.channels_last)
+    configs = [torch.ops.aten.tanh.default]
+    check(
+        lambda x: torch.nn.functional.avg_pool2d(x.tanh(), 2).tanh(), x, outside=["avg_pool2d", "tanh"], configs=configs
+    )
 
 
 class ErrorFunction(nn.Module):
