@@ -66,10 +66,17 @@ def _guarded(node: Node, ranges: Ranges) -> Node:
             return nodes.binary(Op.Add, node.but(exact=True), _pooled_nan(node))
         case Op.DepthwiseConv2d if node.params.taps not in DEPTHWISE_TAPS and ranges[node.source].may_be_nan:
             return _without_spreading_nan(node)
-        case Op.Add | Op.AvgPooling2d if node.rank == 4 and not ranges[node.source].is_finite:
+        case _ if _may_become_depthwise(node) and not all(
+            ranges[x].is_finite for x in node.inputs if not x.is_constant
+        ):
             # As exact, it will not become a depthwise convolution, which would spread a NaN or infinity.
             return node.but(exact=True)
     return node
+
+
+def _may_become_depthwise(node: Node) -> bool:
+    is_shift = node.op in (Op.Add, Op.Subtract) and any(source.is_constant for source in node.inputs)
+    return node.rank == 4 and (is_shift or node.op is Op.AvgPooling2d)
 
 
 def _ordered(x: Node) -> Node:

@@ -118,3 +118,10 @@ def test_a_scale_and_shift_spreads_nothing():
         lambda y: y * scale + shift, lambda y: F.avg_pool2d(y.nan_to_num(0, math.inf, 0), (1, 2), 1, (0, 1))
     )
     check(model, *operands(1, 3, 9, 8))
+
+
+def test_a_scale_and_a_subtracted_shift_keep_infinities():
+    scale, shift = torch.rand(2, 8) + 1
+    x = torch.rand(1, 4, 4, 8)
+    x[0, 1, 1] = 0
+    check(lambda x: x.log() * scale - shift, x)

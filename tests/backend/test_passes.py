@@ -81,7 +81,7 @@ CASES = {
         lambda x: F.layer_norm(x, (8,), VECTOR, VECTOR), lambda y: F.linear(y, MATRIX)
     ),
     "fold_padding_into_convolution": Case(lambda x: F.pad(convolved(x), (1, 2, 0, 1)), convolved, True),
-    "fold_input_scale_into_filter": Case(lambda x: x / CHANNELS, lambda y: convolved(y - CHANNELS)),
+    "fold_input_scale_into_filter": Case(lambda x: x / CHANNELS.abs(), lambda y: convolved(y - CHANNELS)),
     "tile_narrow_constant": Case(torch.tanh, lambda y: y + VECTOR[:3], True, (40, 40, 3)),
     "enlarge_rows_after_transposing": Case(convolved, lambda y: F.interpolate(y, (13, 16), mode="bilinear"), True),
     "pool_before_linear": Case(lambda x: F.conv2d(convolved(x), POINTWISE, VECTOR[:2]), lambda y: F.avg_pool2d(y, 2)),
