@@ -45,6 +45,12 @@ class Lowered:
     def ops(self):
         return collections.Counter(node.op.name for graph in self.graphs for node in graph.nodes)
 
+    @property
+    def whole_convolutions(self):
+        """Those that still slide along both axes."""
+        layers = (node for graph in self.graphs for node in graph.nodes if node.op.name == "Conv2d")
+        return sum(layer.params.kernel_height > 1 and layer.params.kernel_width > 1 for layer in layers)
+
     def datatypes(self, op, position=0):
         """The types that nodes of this kind read at this input."""
         nodes = [(graph, node) for graph in self.graphs for node in graph.nodes if node.op.name == op]

@@ -5,7 +5,7 @@ import enum
 import functools
 from collections.abc import Callable
 
-from xnnlower.backend.cost import unrolling, winograd
+from xnnlower.backend.cost import stems, unrolling, winograd
 from xnnlower.backend.ir.graph import Node, substitute
 from xnnlower.backend.ir.kinds import HALF
 from xnnlower.backend.ir.layers import OUTPUT_TILE, filter_of, with_padded_outputs
@@ -35,9 +35,11 @@ class Candidate:
     build: Callable[[Node], Node | None]
     arithmetic: Arithmetic = Arithmetic.FLOAT
     growth_per_axis: float = 1  # Of a convolution's filter, for each axis along which it has more than one tap.
+    needs_planes: bool = False
 
     def suits(self, layer: Node) -> bool:
-        return layer.op is self.op and Arithmetic.of(layer) in self.arithmetic
+        has_its_input = not self.needs_planes or stems.planes_of(layer.source) is not None
+        return layer.op is self.op and Arithmetic.of(layer) in self.arithmetic and has_its_input
 
     def extra_bytes(self, layer: Node) -> float:
         axes = sum(size != 1 for size in layer.inputs[1].shape[1:-1])
@@ -62,8 +64,14 @@ CANDIDATES = {
     "product per row": Candidate(Op.Conv2d, unrolling.as_product_per_row, _FLOATS),
     "product per tap": Candidate(Op.Conv2d, unrolling.as_product_per_tap, _FLOATS),
     "product per phase": Candidate(Op.Conv2d, unrolling.as_product_per_phase, _ALL),
+    "product of planes": Candidate(Op.Conv2d, stems.as_product_of_planes, _ALL, needs_planes=True),
+    "rows as channels": Candidate(Op.Conv2d, stems.with_rows_as_channels, _ALL, needs_planes=True),
     "winograd 2": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.TWO), _FLOATS, 4 / 3),
     "winograd 4": Candidate(Op.Conv2d, functools.partial(winograd.winograd, winograd.FOUR), growth_per_axis=2),
+    "winograd 2 down": Candidate(
+        Op.Conv2d, functools.partial(winograd.winograd_down, winograd.TWO), _FLOATS, (4 / 3) ** 0.5
+    ),
+    "winograd 4 down": Candidate(Op.Conv2d, functools.partial(winograd.winograd_down, winograd.FOUR), _FLOATS, 2**0.5),
     "batched winograd 2": Candidate(
         Op.Conv2d, functools.partial(winograd.batched_winograd, winograd.TWO), growth_per_axis=4 / 3
     ),

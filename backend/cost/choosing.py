@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from xnnlower.backend.cost.candidates import CANDIDATES, Arithmetic
+from xnnlower.backend.cost.stems import planes_of
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import FLOAT, MOVEMENT, Type, Virtual
@@ -115,11 +116,13 @@ class _Layer:
 
     def candidates(self, finish: Callable[[Node], Node], room: float) -> dict[str, Node]:
         node = self.node
-        source = nodes.convert(
-            Node(Virtual.INPUT, (), example_shape(node.source.shape), 0, type=self.source_type), FLOAT
-        )
+        planes = planes_of(node.source)
+        shape = example_shape((planes or node.source).shape)
+        source = nodes.convert(Node(Virtual.INPUT, (), shape, 0, type=self.source_type), FLOAT)
         if _origin(node).op is Virtual.DYNAMIC_QUANTIZE:
             source = nodes.unary(Virtual.DYNAMIC_QUANTIZE, source)
+        if planes:
+            source = nodes.transpose(source, node.source.params.perm)
         alone = node.reading(source, shape=example_shape(node.shape))
         names = [name for name, each in CANDIDATES.items() if each.suits(node) and each.extra_bytes(node) <= room]
         built = {"direct": alone} | {name: _built(name, alone) for name in names}

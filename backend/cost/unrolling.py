@@ -16,14 +16,14 @@ from xnnlower.backend.ir.layers import filter_of, finished, with_bias_of
 from xnnlower.backend.ir.sizes import example
 from xnnlower.serialization.graph import Op
 
-_FEW_CHANNELS = 8
+FEW_CHANNELS = 8
 
 
 def as_one_product(layer: Node) -> Node | None:
     """Each window becomes a row of one matrix."""
     height, _ = slides_of(layer.params)
     windows = nodes.concatenate(_shifted_rows(_row_windows(layer), height, example(layer.shape[1])), 3)
-    return _whole_product(windows, layer, filter_of(layer).values)
+    return whole_product(windows, layer, filter_of(layer).values)
 
 
 def as_product_per_row(layer: Node) -> Node | None:
@@ -54,12 +54,12 @@ def as_product_per_phase(layer: Node) -> Node | None:
     """
     height, width = slides_of(layer.params)
     channels, (batch, rows, columns, outputs) = layer.params.group_input_channels, layer.shape
-    if channels > _FEW_CHANNELS or width.dilation > 1 or height.kernel == 1:
+    if channels > FEW_CHANNELS or width.dilation > 1 or height.kernel == 1:
         return None
     phases = math.ceil(width.kernel / width.stride)
     count, step = math.ceil(example(columns) / phases), width.stride * channels
     image = nodes.reshape(layer.source, (batch, layer.source.shape[1], 1, layer.source.shape[2] * channels))
-    image = window(image, 3, -width.before * channels, ((count + 1) * phases - 1) * step)
+    image = nodes.window(image, 3, -width.before * channels, ((count + 1) * phases - 1) * step)
     strips = _shifted_rows(_padded_to_whole_strides(image, 1, height, example(rows)), height, example(rows))
     interleaved = nodes.transpose(nodes.concatenate(strips, 2), (0, 1, 3, 2))
     filter = filter_of(layer).values.permute(0, 2, 3, 1).flatten(1, 2)
@@ -68,12 +68,12 @@ def as_product_per_phase(layer: Node) -> Node | None:
     length, products = phases * step * height.kernel, []
     for phase in range(phases):
         windows = nodes.narrow(lines, 2, phase * step * height.kernel, count * length)
-        products.append(_whole_product(nodes.reshape(windows, (batch, rows, count, length)), layer, filter))
+        products.append(whole_product(nodes.reshape(windows, (batch, rows, count, length)), layer, filter))
     result = nodes.reshape(nodes.concatenate(products, 3), (batch, rows, count * phases, outputs))
     return nodes.narrow(result, 2, 0, columns)
 
 
-def _whole_product(windows: Node, layer: Node, filter: torch.Tensor) -> Node:
+def whole_product(windows: Node, layer: Node, filter: torch.Tensor) -> Node:
     return with_bias_of(layer, _product(windows, layer, filter)).but(bounds=layer.bounds)
 
 
@@ -88,23 +88,13 @@ def _shifted_sum(images: list[Node], layer: Node, shifts: list[tuple[int, int]])
     parts = []
     for image, shift in zip(images, shifts, strict=True):
         for axis, start in enumerate(shift, 1):
-            image = window(image, axis, start, example(layer.shape[axis]))
+            image = nodes.window(image, axis, start, example(layer.shape[axis]))
         parts.append(image)
     return finished(functools.reduce(functools.partial(nodes.binary, Op.Add), parts), layer)
 
 
-def window(source: Node, axis: int, start: int, length: int) -> Node:
-    """`length` elements from `start`, with zeros where they lie outside the axis."""
-    size = example(source.shape[axis])
-    first, end = max(start, 0), min(start + length, size)
-    if first >= end:
-        padded = nodes.pad_axis(source, axis, max(-start, 0), max(start + length - size, 0))
-        return nodes.narrow(padded, axis, first, length)
-    return nodes.pad_axis(nodes.narrow(source, axis, first, end - first), axis, first - start, start + length - end)
-
-
 def _padded_to_whole_strides(source: Node, axis: int, slide: Slide, count: int) -> Node:
-    return window(source, axis, -slide.before, (count + math.ceil(slide.span / slide.stride) - 1) * slide.stride)
+    return nodes.window(source, axis, -slide.before, (count + math.ceil(slide.span / slide.stride) - 1) * slide.stride)
 
 
 def _row_windows(layer: Node, pad_rows: bool = True) -> Node:

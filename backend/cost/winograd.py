@@ -11,15 +11,17 @@ from collections.abc import Callable, Sequence
 import torch
 
 from xnnlower.backend.builder.windows import Slide, slides_of, window_fields
-from xnnlower.backend.cost.unrolling import window
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.ir.kinds import HALF
 from xnnlower.backend.ir.layers import bias_of, depthwise, filter_of, with_bias_of
-from xnnlower.backend.ir.sizes import example, example_shape, replaced
+from xnnlower.backend.ir.sizes import example, example_shape, largest_divisor, replaced
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.serialization.graph import Op
 
-_FEWEST_CHANNELS = 16
+_FEWEST_CHANNELS, _FEW_CHANNELS, _LONGEST_PIXEL = 16, 32, 128
+# F(4, 3) magnifies the error of a float16 sum 2.3 times. Up to here, that stays within 1% of the largest result.
+_MOST_HALF_CHANNELS = 24
 
 
 def _add(a: Node, b: Node) -> Node:
@@ -66,23 +68,24 @@ TWO = Transform(
     [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
     _two_outputs,
 )
+# A factor of 4 is moved from the inputs to the filters, which keeps both within float16's range.
 FOUR = Transform(
     4,
     [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
+        [1, 0, -5 / 4, 0, 1 / 4, 0],
+        [0, -1, -1, 1 / 4, 1 / 4, 0],
+        [0, 1, -1, -1 / 4, 1 / 4, 0],
+        [0, -1 / 2, -1 / 4, 1 / 2, 1 / 4, 0],
+        [0, 1 / 2, -1 / 4, -1 / 2, 1 / 4, 0],
+        [0, 1, 0, -5 / 4, 0, 1 / 4],
     ],
     [
-        [1 / 4, 0, 0],
-        [-1 / 6] * 3,
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, 1],
+        [1, 0, 0],
+        [-2 / 3] * 3,
+        [-2 / 3, 2 / 3, -2 / 3],
+        [1 / 6, 1 / 3, 2 / 3],
+        [1 / 6, -1 / 3, 2 / 3],
+        [0, 0, 4],
     ],
     _four_outputs,
 )
@@ -112,10 +115,14 @@ class _Tiling:
         return nodes.constant(Weights(values.to(filter.values.dtype).contiguous(), None, filter.external_tag))
 
     def strips(self) -> list[Node]:
-        padding = self.layer.params.padding_top
-        return [
-            self._transformed(self.layer.source, 1, row, self.down.tile, padding, self.rows) for row in self.down.inputs
-        ]
+        image, padding = self.layer.source, self.layer.params.padding_top
+        batch, (_, height, width, channels) = image.shape[0], example_shape(image.shape)
+        if channels <= _FEW_CHANNELS:
+            # The depthwise kernel fetches its pointers anew for each pixel, so several are passed off as one.
+            abreast = largest_divisor(width, _LONGEST_PIXEL // channels)
+            image = nodes.reshape(image, (batch, height, width // abreast, abreast * channels))
+        strips = (self._transformed(image, 1, row, self.down.tile, padding, self.rows) for row in self.down.inputs)
+        return [nodes.reshape(strip, (batch, self.rows, width, channels)) for strip in strips]
 
     def tiles(self, strip: Node) -> list[Node]:
         padding = self.layer.params.padding_left
@@ -124,7 +131,7 @@ class _Tiling:
     def _transformed(self, source: Node, axis: int, row: list[float], tile: int, padding: int, count: int) -> Node:
         """One row of the input transform, applied to each of `count` tiles along the axis."""
         if tile == 1:
-            return window(source, axis, -padding, count)
+            return nodes.window(source, axis, -padding, count)
         used = [i for i, factor in enumerate(row) if factor]
         # Leading zeros are skipped only as far as the padding goes: any further would take a copy.
         first = min(used[0], padding)
@@ -175,6 +182,23 @@ def winograd(transform: Transform, layer: Node) -> Node | None:
             product = nodes.fully_connected(tiles, tiling.constant(filters[i, j]))
             products.append(with_bias_of(layer, product) if (i, j) == tiling.center else product)
         tile_rows.append(nodes.concatenate(tiling.across.outputs(products), 3))
+    return tiling.image(tile_rows)
+
+
+def winograd_down(transform: Transform, layer: Node) -> Node | None:
+    """Along the height only. With few channels, a second transform would cost more than the products that it saves."""
+    (_, width), filter = slides_of(layer.params), filter_of(layer)
+    if (tiling := _tiling(transform, layer)) is None or tiling.down is _NONE or tiling.across is _NONE:
+        return None
+    if transform is FOUR and layer.precision == HALF and layer.params.group_input_channels > _MOST_HALF_CHANNELS:
+        return None
+    tiling = dataclasses.replace(tiling, across=_NONE)
+    matrix = torch.tensor(transform.filters, dtype=torch.float64)
+    filters = torch.einsum("iy,oyxc->ioxc", matrix, filter.values.double())
+    params, tile_rows = dataclasses.replace(layer.params, **window_fields(Slide(), width)), []
+    for i, strip in enumerate(tiling.strips()):
+        row = nodes.make(Op.Conv2d, strip, tiling.constant(filters[i].unsqueeze(1)), params=params)
+        tile_rows.append(with_bias_of(layer, row) if i == tiling.center[0] else row)
     return tiling.image(tile_rows)
 
 

@@ -41,7 +41,7 @@ class Work(NamedTuple):
     copied_stretch: float = 0
     padded_stretch: float = 0
     transposed_element: float = 0
-    interleaved_row: float = 0  # Where one of the two axes is shorter than the kernel's tile.
+    interleaved_row: float = 0  # Where one of the two axes is short, and ends in a part of the kernel's tile.
     uncached_byte: float = 0
 
 
@@ -64,7 +64,8 @@ def _steps(node: Node, tiles: Tiles, size: int) -> Work:
             return Work(depthwise_pixel=pixels * taps, depthwise_step=count * taps, depthwise_tile=count)
         case Op.StaticTranspose if node.params.perm[-1] != node.rank - 1:
             width = min(shape[-1], example_shape(node.source.shape)[-1])
-            return Work(transposed_element=node.count, interleaved_row=node.count / width * (width < _TRANSPOSED_TILE))
+            is_ragged = width < 4 * _TRANSPOSED_TILE and width % _TRANSPOSED_TILE != 0
+            return Work(transposed_element=node.count, interleaved_row=node.count / width * is_ragged)
         case Op.StaticTranspose:
             return Work(copied_byte=size, copied_stretch=node.count / shape[-1])
         case op if op in (Op.StaticSlice, Op.StaticConstantPad, *CONCATENATIONS):

@@ -104,10 +104,10 @@ def averaging_convolution(pooling: Node, quantized: bool = False) -> Node | None
     return depthwise(pooling.source, filter, **dataclasses.asdict(window)).but(bounds=pooling.bounds)
 
 
-def with_padded_outputs(layer: Node) -> Node | None:
+def with_padded_outputs(layer: Node, tile: int = OUTPUT_TILE) -> Node | None:
     """A linear with zero rows added up to whole tiles of outputs, and its result cut back."""
     filter, outputs = filter_of(layer), example(layer.shape[-1])
-    extra = -outputs % OUTPUT_TILE
+    extra = -outputs % tile
     if not extra or filter.scales is not None or filter.shared or layer.type != FLOAT:
         return None
     bias = bias_of(layer)

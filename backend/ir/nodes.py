@@ -15,6 +15,7 @@ from xnnlower.backend.ir.sizes import (
     Varying,
     always,
     count_varying,
+    example,
     largest,
     squeezed,
 )
@@ -171,6 +172,16 @@ def pad(source: Node, before: Sequence[int], after: Sequence[int], value: float 
 def pad_axis(source: Node, axis: int, before: int, after: int, value: float = 0.0) -> Node:
     on_axis = [int(i == axis) for i in range(source.rank)]
     return pad(source, [before * flag for flag in on_axis], [after * flag for flag in on_axis], value)
+
+
+def window(source: Node, axis: int, start: int, length: int) -> Node:
+    """`length` elements from `start`, with zeros where they lie outside the axis."""
+    size = example(source.shape[axis])
+    first, end = max(start, 0), min(start + length, size)
+    if first >= end:
+        padded = pad_axis(source, axis, max(-start, 0), max(start + length - size, 0))
+        return narrow(padded, axis, first, length)
+    return pad_axis(narrow(source, axis, first, end - first), axis, first - start, start + length - end)
 
 
 def concatenate(sources: Sequence[Node], axis: int) -> Node:

@@ -210,3 +210,7 @@ def _formula(expression: sympy.Expr, examples: tuple[int, ...]) -> Callable[...,
 
 def is_size(value: object) -> bool:
     return isinstance(value, int | torch.SymInt)
+
+
+def largest_divisor(size: int, most: int) -> int:
+    return max((n for n in range(1, most + 1) if size % n == 0), default=1)

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection
 
-from xnnlower.backend.builder.elementwise import add, affine, multiply, reciprocal_sqrt, subtract
+from xnnlower.backend.builder.elementwise import add, affine, clamp, multiply, reciprocal_sqrt, subtract
 from xnnlower.backend.builder.reductions import centered, mean, mean_square
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.ir.sizes import count_varying, example, largest_divisor, product
 from xnnlower.backend.operators.arguments import per_channel
 from xnnlower.backend.operators.registry import STATISTICS_UNUSED, Constraint, Trait, aten, lowers
+
+_LONGEST_ROW = 256
 
 
 def _standardized(x: Tensor, axes: Collection[int], eps: float) -> Tensor:
@@ -40,8 +43,36 @@ def layer_norm(
 def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float) -> Tensor:
     if x.is_rigid and group not in (1, x.shape[1]):
         return _channel_affine(_standardized_by_mixing(x, group, eps), weight, bias)
+    if _is_channels_last(x):
+        return _normalized_pixels(x, group, weight, bias, eps)
     grouped = x.reshape((x.shape[0], group, x.shape[1] // group, *x.shape[2:]))
     return _channel_affine(_standardized(grouped, range(2, grouped.rank), eps).reshape(x.shape), weight, bias)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    if x.rank < 3 or count_varying(x.shape[1:]) or x.shape[1] == 1 or product(x.shape[2:]) == 1:
+        return False
+    places = [piece.place for piece in x.move_axis(1, -1).pieces]
+    return all(places) and places == sorted(places)
+
+
+def _normalized_pixels(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """Three passes over the image. Each calls a kernel for every row, so a row holds several pixels."""
+    batch, channels, pixels = x.shape[0], example(x.shape[1]), example(product(x.shape[2:]))
+    abreast = largest_divisor(pixels, _LONGEST_ROW // channels)
+    shape, layout = (batch, groups, channels // groups, pixels // abreast, abreast), [[0], [], [3], [4, 1, 2]]
+    rows = Tensor.restored(x.reshape(shape).stored(layout), layout, shape)
+    weight, bias = (each and each.reshape((groups, channels // groups, 1, 1)) for each in (weight, bias))
+
+    def group_mean(values: Tensor) -> Tensor:
+        return mean(mean(mean(values, [3]), [4]), [2])
+
+    rough = subtract(rows, group_mean(rows))
+    # The first mean's rounding error, which is large beside a small spread.
+    offset = group_mean(rough)
+    variance = clamp(subtract(group_mean(multiply(rough, rough)), multiply(offset, offset)), low=0)
+    scale = affine(reciprocal_sqrt(add(variance, eps)), weight, None)
+    return _in_shape_of(affine(rough, scale, subtract(bias or 0.0, multiply(offset, scale))), x)
 
 
 def _standardized_by_mixing(x: Tensor, groups: int, eps: float) -> Tensor:
@@ -99,4 +130,6 @@ _OWN_STATISTICS = Constraint(
     ignored=["running_mean", "running_var", "use_input_stats", "momentum", "cudnn_enabled"],
 )
 def instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    if _is_channels_last(x):
+        return _normalized_pixels(x, example(x.shape[1]), weight, bias, eps)
     return _channel_affine(_standardized(x, range(2, x.rank), eps), weight, bias)

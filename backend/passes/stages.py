@@ -13,13 +13,21 @@ from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.nodes import has_true_shape
 from xnnlower.backend.ir.ranges import Ranges
 from xnnlower.backend.passes import guards
-from xnnlower.backend.passes.kernels import few_channels, i8mm, interleaving, short_copies, special_shapes
+from xnnlower.backend.passes.kernels import (
+    few_channels,
+    i8mm,
+    interleaving,
+    neon_tiles,
+    padding,
+    short_copies,
+    special_shapes,
+)
 from xnnlower.backend.passes.legalize import lifetimes
 from xnnlower.backend.passes.legalize.steps import legalized
 from xnnlower.backend.passes.precision import half, int8, mixed, narrowing
 from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, sweep_once
 from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, input_scales, weight_folding
-from xnnlower.backend.passes.split import activations, attention, convolutions
+from xnnlower.backend.passes.split import activations, attention, convolutions, enlarging, shuffles
 from xnnlower.backend.passes.variants import fastest_rules
 from xnnlower.backend.target import Feature
 from xnnlower.serialization.graph import Op
@@ -97,19 +105,19 @@ def simplify(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No arithmetic on constants, no neutral operand, and no reshape of a reshape."""
     outputs = rewrite(outputs, _SIMPLIFY)
     if job.context.options.precision == "fp16":
-        target = job.context.target
-        return mixed.in_mixed_precision(
-            outputs, target.computes_in_half and (target.cpu == "any" or target.has(Feature.FLOAT16))
-        )
+        return mixed.in_mixed_precision(outputs, job.context.target)
     return outputs
 
 
 @_stage(_left_for(*rules_of(convolutions)))
 def split(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No depthwise filter or patch convolution is left that smaller or plainer layers can replace."""
+    outputs = shuffles.without_shuffles(outputs)
     blocks = fastest_rules(outputs, attention.pattern, attention.VARIANTS, job.measurer)
     for_neon = rules_of(activations) * job.context.target.has(Feature.NEON)
-    return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions), *blocks, *for_neon])
+    # A matrix unit would speed up the products that these save, and not the sums that they add.
+    fewer_products = rules_of(enlarging) * (not job.context.target.has(Feature.SME2))
+    return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions), *fewer_products, *blocks, *for_neon])
 
 
 @_stage(lambda node: False)
@@ -135,12 +143,17 @@ def precision(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(_left_for(special_shapes.average_last_axis_by_linear, special_shapes.softmax_of_two_by_sigmoid))
 def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No mean or softmax has a shape for which XNNPACK is slow."""
-    for_i8mm = rules_of(i8mm) * job.context.target.has(Feature.I8MM)
-    outputs = rewrite(outputs, [*_SIMPLIFY, *rules_of(special_shapes, short_copies, few_channels), *for_i8mm])
-    if job.context.target.has(Feature.NEON) and not job.measurer:
+    target = job.context.target
+    for_i8mm = rules_of(i8mm) * target.has(Feature.I8MM)
+    for_neon = rules_of(neon_tiles) * (target.has(Feature.NEON) and not target.has(Feature.SME2))
+    for_all = rules_of(special_shapes, short_copies, few_channels)
+    outputs = rewrite(outputs, [*_SIMPLIFY, *for_neon, *for_all, *for_i8mm])
+    # Only now, since a convolution may have taken the padding in.
+    outputs = rewrite(outputs, [padding.pad_whole_rows, copies.merge_reshapes])
+    if target.has(Feature.NEON) and not job.measurer:
         return rewrite(outputs, rules_of(interleaving))
-    shuffles = fastest_rules(outputs, interleaving.pattern, interleaving.VARIANTS, job.measurer)
-    return rewrite(outputs, shuffles) if shuffles else outputs
+    layouts = fastest_rules(outputs, interleaving.pattern, interleaving.VARIANTS, job.measurer)
+    return rewrite(outputs, layouts) if layouts else outputs
 
 
 @_stage(lifetimes.is_illegal, is_optional=False)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn import functional as F
 
 from tests.lowering import Model, check, quantized, with_statistics
 from xnnlower import XnnpackPartitioner
@@ -46,6 +47,44 @@ def test_a_transformer_keeps_norms_and_masks_in_float32():
     lowered = check(model, *inputs(9), dynamic=[{1: length}, {0: length, 1: length}], others=[inputs(30)], **HALF)
     assert lowered.datatypes("Softmax") == lowered.datatypes("Square") == {"FP32"}
     assert "FP16" in lowered.datatypes("BatchMatrixMultiply")
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_mask_of_bools_is_exact_in_float16(is_constant):
+    mask = torch.rand(9, 9) > 0.5
+    mask[2] = False
+
+    def model(m, x, given):
+        for _ in range(1 if is_constant else 2):
+            query, key, value = (layer(x) for layer in m.layers[:3])
+            x = m.layers[3](F.scaled_dot_product_attention(query, key, value, mask if is_constant else given))
+        return x
+
+    layers = nn.ModuleList(nn.Linear(64, 64) for _ in range(4))
+    lowered = check(Model(model, layers=layers), torch.randn(1, 2, 9, 64), mask, **HALF)
+    assert lowered.datatypes("Softmax") == lowered.datatypes("BatchMatrixMultiply") == {"FP16"}
+
+
+@pytest.mark.parametrize(("target", "type"), [("armv8.2", "FP16"), ("any", "FP32")])
+def test_gelu_is_float16_on_arm_only(target, type):
+    model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
+    assert check(model, 5 * torch.randn(4, 64), target=target, **HALF).datatypes("Gelu") == {type}
+
+
+def test_small_scores_survive_in_the_last_layer():
+    model = cnn()
+    model[-1].weight.data *= 0.2
+    model[-1].bias.data.zero_()
+    model[4].weight.data *= 0.02
+    model[4].bias.data.zero_()
+    assert check(model, torch.randn(1, 8, 16, 18), **HALF).datatypes("FullyConnected") == {"FP32"}
+
+
+@pytest.mark.parametrize(("activation", "types"), [(nn.ReLU, {"FP16", "FP32"}), (nn.SiLU, {"FP16"})])
+def test_a_depthwise_network_of_relus_keeps_its_stem(activation, types):
+    layers = [nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 64, 3), nn.Conv2d(64, 64, 3)]
+    model = nn.Sequential(*(part for layer in layers for part in (layer, activation())))
+    assert check(model, torch.randn(1, 3, 12, 12), **HALF).datatypes("Conv2d") == types
 
 
 def test_attention_without_a_mask_runs_in_float16():

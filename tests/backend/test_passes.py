@@ -111,6 +111,13 @@ CASES = {
     "average_last_axis_by_linear": Case(torch.tanh, lambda y: y.mean(-1), True),
     "softmax_of_two_by_sigmoid": Case(lambda x: 40 * x[:, :2], lambda y: y.softmax(1), True),
     "avoid_narrow_kernel": Case(lambda x: x.flatten(2), lambda y: F.linear(y, RAGGED), True),
+    "fill_last_neon_tile": Case(lambda x: x.flatten(2), lambda y: F.linear(y, RAGGED), True, target="armv8"),
+    "pad_whole_rows": Case(torch.tanh, lambda y: F.pad(y, (0, 0, 2, 1, 0, 3), value=2), True),
+    "multiply_before_enlarging": Case(
+        lambda x: F.interpolate(F.conv2d(x, WIDENING), scale_factor=2),
+        lambda y: F.conv2d(y, WIDENING.transpose(0, 1), VECTOR, padding=1),
+        True,
+    ),
     "attend_in_blocks": Case(lambda x: (x @ x.mT + x[..., :1]).softmax(-1), lambda y: y @ VALUES, shape=(1, 2, 900, 4)),
     "cancel_round_trip": Case(lambda x: q(x), lambda y: q(y[:, 1:]), True),
     "widen_later": Case(q, lambda y: y[:, 1:].tanh(), True),

@@ -20,9 +20,9 @@ def test_every_target_is_right_here(target):
 
 
 @pytest.mark.parametrize(("target", "convolutions"), [("armv8", 0), ("avx2", 0), ("armv9.2", 2)])
-def test_convolutions_become_products_unless_a_matrix_unit_runs_them(target, convolutions):
+def test_convolutions_are_rewritten_unless_a_matrix_unit_runs_them(target, convolutions):
     model, x = network()
-    assert lower(export(model, [x]), target=target).ops["Conv2d"] == convolutions
+    assert lower(export(model, [x]), target=target).whole_convolutions == convolutions
 
 
 @pytest.mark.parametrize(("target", "growth"), [("any", 1.05), ("armv8.2", 1.52)])
@@ -31,7 +31,7 @@ def test_the_file_grows_within_its_limit(target, growth):
         nn.Sequential(*(nn.Conv2d(128, 128, 3, padding=1) for _ in range(10))), [torch.randn(1, 128, 24, 24)]
     )
     plain, chosen = lower(program, target="armv9.2"), lower(program, target=target, source_map=False)
-    assert chosen.ops["Conv2d"] < 10 or target == "any"
+    assert chosen.whole_convolutions < 10 or target == "any"
     assert len(chosen.pte) < growth * len(plain.pte) * 1.02
 
 
@@ -49,9 +49,9 @@ def test_a_wide_quantized_depthwise_filter_is_split():
 
 
 def test_a_channel_shuffle_and_its_inverse():
-    weight = torch.randn(32, 32, 1, 1)
+    weight = torch.randn(32, 32, 2, 2)
     check(
         lambda x: [F.conv2d(F.channel_shuffle(F.conv2d(x, weight), n), weight) for n in (2, 16)],
-        torch.randn(1, 32, 5, 5),
+        torch.randn(1, 32, 6, 6),
         target="armv8",
     )

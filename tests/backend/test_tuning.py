@@ -25,7 +25,12 @@ def layers():
         nn.Conv2d(32, 40, 1),
         nn.Sequential(nn.Conv2d(32, 3, 1), nn.Conv2d(3, 32, 7, 2, 3)),
     ]
-    return Model(lambda m, x: [layer(x).relu() for layer in m.layers], layers=nn.ModuleList(convolutions))
+    stems = [nn.Conv2d(3, 96, 3, 2, 1), nn.Conv2d(3, 64, (5, 2), (3, 1), (4, 0), (2, 3)), nn.Conv2d(3, 32, 7, 2, 3)]
+    return Model(
+        lambda m, x: [*(layer(x).relu() for layer in m.layers), *(stem(x[:, :3].tanh()) for stem in m.stems)],
+        layers=nn.ModuleList(convolutions),
+        stems=nn.ModuleList(stems),
+    )
 
 
 def image(batch=2):
@@ -52,8 +57,12 @@ def test_every_candidate_matches_eager(name, monkeypatch, cache):
     assert tuned.ops != lower(export(model, [image()], dynamic), target="armv9.2").ops
 
 
+def layer_types(lowered):
+    return lowered.datatypes("FullyConnected") | lowered.datatypes("Conv2d")
+
+
 def stem_and_body():
-    return nn.Sequential(nn.Conv2d(3, 32, 5, 2, 2), nn.Tanh(), nn.Conv2d(32, 16, 3, padding=1)).eval(), torch.randn(
+    return nn.Sequential(nn.Conv2d(3, 24, 5, 2, 2), nn.Tanh(), nn.Conv2d(24, 16, 3, padding=1)).eval(), torch.randn(
         1, 3, 36, 40
     )
 
@@ -63,8 +72,8 @@ def test_float16_candidates(name, monkeypatch, cache):
     favour(monkeypatch, name)
     model, x = stem_and_body()
     lowered = check(model.half(), x.half(), tune=True, tuning_cache=cache, tolerance=1e-2)
-    assert lowered.ops["Conv2d"] < 2
-    assert "FP16" in lowered.datatypes("FullyConnected")
+    assert lowered.whole_convolutions < 2
+    assert "FP16" in layer_types(lowered)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -73,7 +82,8 @@ def test_int8_candidates(name, dynamic, monkeypatch, cache):
     favour(monkeypatch, name)
     model, x = stem_and_body()
     lowered = check(quantized(model, [x], dynamic=dynamic), x, tune=True, tuning_cache=cache, tolerance=3e-2)
-    assert lowered.datatypes("FullyConnected") == {"QDINT8" if dynamic else "QINT8"}
+    assert lowered.whole_convolutions < 2
+    assert layer_types(lowered) == {"QDINT8" if dynamic else "QINT8"}
 
 
 @pytest.mark.parametrize("kind", ["FP16", "QINT8"])
@@ -158,7 +168,7 @@ def test_attention_and_shuffles_are_timed(cache):
 
     def model(x, image):
         shuffled = F.channel_shuffle(F.conv2d(image, weight), 2)
-        return F.scaled_dot_product_attention(x, x, x, x[0, 0, :, :1].T), F.conv2d(shuffled[:, 1:], weight[:, 1:])
+        return F.scaled_dot_product_attention(x, x, x, x[0, 0, :, :1].T), F.max_pool2d(shuffled, 2)
 
     check(model, torch.randn(1, 2, 256, 4), torch.randn(1, 32, 5, 5), tune=True, tuning_cache=cache)
     (layers,) = json.loads(cache.read_text())["machines"].values()

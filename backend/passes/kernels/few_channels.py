@@ -5,7 +5,7 @@ import math
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, Virtual
-from xnnlower.backend.ir.sizes import count_varying, example, example_shape, product
+from xnnlower.backend.ir.sizes import count_varying, example, example_shape, largest_divisor, product
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import BINARY, Op, Resize
 
@@ -26,7 +26,7 @@ def tile_narrow_constant(node: Node, readers: Readers) -> Node | None:
     ):
         return None
     pixels = math.prod(size for size in node.shape[:-1] if isinstance(size, int))
-    times = max(n for n in range(1, _LONGEST_TILE + 1) if pixels % n == 0)
+    times = largest_divisor(pixels, _LONGEST_TILE)
     if times * operand.count < 4 * _NARROW:
         return None
     row = operand.params.moved(lambda values: values.flatten().repeat(times))

@@ -19,6 +19,7 @@ from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Op
 
 _FEWEST_PAIRS = 32
+NEON_TILE = 8
 
 
 @rule(Op.AvgPooling2d, rounds=True)
@@ -66,12 +67,16 @@ def softmax_of_two_by_sigmoid(node: Node, readers: Readers) -> Node | None:
     return nodes.unary(Op.Sigmoid, differences)
 
 
-@rule(Op.FullyConnected)
-def avoid_narrow_kernel(node: Node, readers: Readers) -> Node | None:
+def meets_narrow_kernel(layer: Node) -> bool:
     """If its last tile would waste over 1% of the outputs, XNNPACK runs the whole linear on a kernel 2 to 4 wide.
 
-    Tiles are 8 wide on Arm and 16 with AVX2. Only what is slow on both is padded here, and the rest by tuning.
+    Tiles are 8 wide on Arm and 16 with AVX2. This is what is slow on both, and the cost model finds the rest.
     """
-    outputs, inputs = example_shape(node.inputs[1].shape)
-    is_slow = 100 * (-outputs % 8) > outputs and outputs > 2 * OUTPUT_TILE
-    return with_padded_outputs(node) if is_slow and inputs >= 16 and node.count >= 8 * outputs else None
+    outputs, inputs = example_shape(layer.inputs[1].shape)
+    is_slow = 100 * (-outputs % NEON_TILE) > outputs and outputs > 2 * OUTPUT_TILE
+    return is_slow and inputs >= 16 and layer.count >= 8 * outputs
+
+
+@rule(Op.FullyConnected)
+def avoid_narrow_kernel(node: Node, readers: Readers) -> Node | None:
+    return with_padded_outputs(node) if meets_narrow_kernel(node) else None

@@ -5,24 +5,26 @@ is where pixels, positions and boxes are, which need more than three digits.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
-from xnnlower.backend.ir.layers import filter_of
+from xnnlower.backend.ir.layers import filter_of, scalar_of
 from xnnlower.backend.ir.sizes import largest
 from xnnlower.backend.passes.precision.half import LONGEST_SUM, products_per_output
 from xnnlower.backend.passes.precision.narrowing import CARRIERS
 from xnnlower.backend.reading.calls import operator_of
 from xnnlower.backend.reading.facts import facts_of
+from xnnlower.backend.target import Feature, Target
 from xnnlower.serialization.graph import WEIGHTED, Op
 
 _HALF = torch.finfo(torch.float16)
 # Their result is no larger than their operand, so they can just as well read it in float16.
-_ACTIVATIONS = {Op.Clamp, Op.Sigmoid, Op.Tanh, Op.Hardswish, Op.LeakyReLU, Op.ELU, Op.Abs, Op.Negate}
+_ACTIVATIONS = {Op.Clamp, Op.Sigmoid, Op.Tanh, Op.Hardswish, Op.LeakyReLU, Op.ELU, Op.Gelu, Op.Abs, Op.Negate}
 _ARITHMETIC = {Op.Add, Op.Subtract, Op.Multiply, Op.Minimum, Op.Maximum, Op.PReLU}
 _AVERAGES = {Op.GlobalAvgPooling2d, Op.StaticResizeBilinear2D, Op.Softmax}
 # They turn an absolute error in a large operand into a large one in the result.
@@ -30,13 +32,18 @@ _FRAGILE_READERS = {Op.Sin, Op.Cos, Op.Exp, Op.Floor, Op.Ceiling}
 # A larger constant is a mask or a coordinate. Beside it, float16 has steps of 1/16 or more.
 _LARGEST_CONSTANT = 64
 _STEM_SHARE, _NARROW = 0.1, 32
+_HEAD_SHARE = 0.02
 
 
-def in_mixed_precision(outputs: Sequence[Node], has_half_arithmetic: bool) -> list[Node]:
+def in_mixed_precision(outputs: Sequence[Node], target: Target) -> list[Node]:
     """Filters become float16. The chosen nodes are labelled, and the precision stage converts them."""
     order = in_order(outputs)
     layers = {node for node in order if node.op in WEIGHTED and _may_halve(node)}
-    chosen = _chosen(order, set(outputs), layers - _stem(order)) if has_half_arithmetic else set()
+    chosen = set()
+    if target.computes_in_half and (target.cpu == "any" or target.has(Feature.FLOAT16)):
+        # On x86, the float16 GELU takes one element at a time.
+        slow = {node for node in order if node.op is Op.Gelu and not target.has(Feature.NEON)}
+        chosen = _chosen(order, set(outputs), layers - _stem(order), slow) - _heads(order)
     new: dict[Node, Node] = {}
     halved: dict[Node, Node] = {}
     for node in order:
@@ -63,27 +70,43 @@ def _may_halve(layer: Node) -> bool:
 
 
 def _stem(order: Sequence[Node]) -> set[Node]:
-    """The first few narrow layers of a CNN. They cost little, and all later layers magnify their errors."""
+    """The first few narrow layers of a CNN, which cost little, if the later ones magnify their errors.
+
+    Depthwise layers and ReLUs together do. With dense layers or smooth activations, little is gained.
+    """
     layers = [node for node in order if node.op in WEIGHTED]
-    room = _STEM_SHARE * sum(layer.count * products_per_output(layer) for layer in layers)
-    stem = set()
+    is_rectified = 2 * sum(layer.bounds is not None for layer in layers) > len(layers)
+    if not (is_rectified and any(layer.op is Op.DepthwiseConv2d for layer in layers)):
+        return set()
+    room, stem = _STEM_SHARE * _products(layers), set()
     for layer in layers:
-        room -= layer.count * products_per_output(layer)
+        room -= _products([layer])
         if room < 0 or products_per_output(layer) > _NARROW:
             break
         stem.add(layer)
     return stem
 
 
-def _chosen(order: Sequence[Node], outputs: set[Node], layers: set[Node]) -> set[Node]:
+def _heads(order: Sequence[Node]) -> set[Node]:
+    """The last layers, if they cost little. No norm keeps their sums in range, and Arm drops those under 6e-5."""
+    layers = {node for node in order if node.op in WEIGHTED}
+    heads = layers.difference(in_order(layer.source for layer in layers))
+    return heads if _products(heads) <= _HEAD_SHARE * _products(layers) else set()
+
+
+def _products(layers: Iterable[Node]) -> int:
+    return sum(layer.count * products_per_output(layer) for layer in layers)
+
+
+def _chosen(order: Sequence[Node], outputs: set[Node], layers: set[Node], barred: set[Node]) -> set[Node]:
     readers: dict[Node, list[Node]] = {node: [] for node in order}
     for node in order:
         for source in node.inputs:
             readers[source].append(node)
-    allowed = _between_layers(order, readers, layers)
+    allowed = _between_layers(order, readers, layers) - barred
     chosen = set(layers)
     for node in order:
-        if node in allowed and all(x in chosen or x.is_constant for x in node.inputs) and node.inputs:
+        if node in allowed and all(x in chosen or _always_fits(x, node) for x in node.inputs) and node.inputs:
             # A residual stream that a norm reads is widened anyway, so its sums may as well keep their digits.
             is_stream = node.op is Op.Add and any(map(_is_norm, readers[node]))
             chosen.update([] if is_stream else [node])
@@ -93,6 +116,16 @@ def _chosen(order: Sequence[Node], outputs: set[Node], layers: set[Node]) -> set
         if node in allowed and passes_on and node not in outputs and all(x in chosen for x in readers[node]):
             chosen.add(node)
     return chosen
+
+
+def _always_fits(operand: Node, reader: Node) -> bool:
+    """Constants that suit, a softmax's shares, and the 0 or -inf that a mask of bools becomes."""
+    if reader.op is Op.Add:
+        while operand.op in (Op.StaticReshape, Op.StaticTranspose, Op.StaticSlice):
+            operand = operand.source
+        if operand.op is Op.PReLU and scalar_of(operand.inputs[1]) == math.inf:
+            return True
+    return operand.is_constant or (reader.op is Op.BatchMatrixMultiply and operand.op is Op.Softmax)
 
 
 def _between_layers(order: Sequence[Node], readers: dict[Node, list[Node]], layers: set[Node]) -> set[Node]:
@@ -117,6 +150,8 @@ def _suits(node: Node) -> bool:
     if node.op is Op.Softmax:
         return largest(node.shape[-1]) <= LONGEST_SUM
     constants = [x.params.real() for x in node.inputs if x.op is Virtual.CONSTANT and node.op not in WEIGHTED]
+    if node.op is Op.Add:
+        constants = [values.masked_fill(values.isneginf(), 0) for values in constants]
     if any(not values.abs().max() <= _LARGEST_CONSTANT for values in constants):
         return False
     return node.op in {*CARRIERS, *_ACTIVATIONS, *_ARITHMETIC, *_AVERAGES}

@@ -152,7 +152,9 @@ def split_fused_linear(node: Node, readers: Readers) -> Node | None:
     if _cuts(node) != [last] or not all(cut and cut.op is Op.StaticSlice for cut in slices):
         return None
     width = example(node.shape[last])
-    if sum(cut.count for cut in slices if cut) > layer.count or width < 32 or _drops_padding(node):
+    # A slice that is left would keep the whole linear.
+    is_ragged = any(example(cut.shape[last]) < 32 or example(cut.shape[last]) % 8 for cut in (node, *slices) if cut)
+    if sum(cut.count for cut in slices if cut) > layer.count or is_ragged or _drops_padding(node):
         return None
     rows = slice(node.params.offsets[last], node.params.offsets[last] + width)
     bias = bias_of(layer)

@@ -10,7 +10,7 @@ from xnnlower.serialization.graph import Op
 
 @rule(Op.Multiply, rounds=True)
 def silu_by_tanh(node: Node, readers: Readers) -> Node | None:
-    """x sigmoid(x) is h tanh(h) + h, with h = x / 2. The sigmoid's kernel reads a table one lane at a time.
+    """x sigmoid(x) is h (tanh(h) + 1), with h = x / 2. The sigmoid's kernel reads a table one lane at a time.
 
     Between quantized values the whole chain is one lookup anyway, and in float16 the sum would cancel too much.
     """
@@ -19,5 +19,5 @@ def silu_by_tanh(node: Node, readers: Readers) -> Node | None:
             if node.precision != FLOAT or is_widening(x):
                 return None
             half = nodes.binary(Op.Multiply, x, nodes.scalar(0.5))
-            return nodes.binary(Op.Add, nodes.binary(Op.Multiply, nodes.unary(Op.Tanh, half), half), half)
+            return nodes.binary(Op.Multiply, nodes.with_scalar(Op.Add, nodes.unary(Op.Tanh, half), 1), half)
     return None
