@@ -17,7 +17,6 @@ from xnnlower.backend.passes.kernels import (
     few_channels,
     i8mm,
     interleaving,
-    neon_tiles,
     padding,
     short_copies,
     special_shapes,
@@ -145,9 +144,10 @@ def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No mean or softmax has a shape for which XNNPACK is slow."""
     target = job.context.target
     for_i8mm = rules_of(i8mm) * target.has(Feature.I8MM)
-    for_neon = rules_of(neon_tiles) * (target.has(Feature.NEON) and not target.has(Feature.SME2))
-    for_all = rules_of(special_shapes, short_copies, few_channels)
-    outputs = rewrite(outputs, [*_SIMPLIFY, *for_neon, *for_all, *for_i8mm])
+    has_narrow_tiles = target.has(Feature.NEON) and not target.has(Feature.SME2)
+    filling = output_tiles.fill_last_neon_tile if has_narrow_tiles else output_tiles.avoid_narrow_kernel
+    shapes = [*rules_of(special_shapes), filling, output_tiles.cut_channels_after_striding]
+    outputs = rewrite(outputs, [*_SIMPLIFY, *shapes, *rules_of(short_copies, few_channels), *for_i8mm])
     # Only now, since a convolution may have taken the padding in.
     outputs = rewrite(outputs, [padding.pad_whole_rows, copies.merge_reshapes])
     if target.has(Feature.NEON) and not job.measurer:

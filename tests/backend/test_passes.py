@@ -112,6 +112,11 @@ CASES = {
     "softmax_of_two_by_sigmoid": Case(lambda x: 40 * x[:, :2], lambda y: y.softmax(1), True),
     "avoid_narrow_kernel": Case(lambda x: x.flatten(2), lambda y: F.linear(y, RAGGED), True),
     "fill_last_neon_tile": Case(lambda x: x.flatten(2), lambda y: F.linear(y, RAGGED), True, target="armv8"),
+    "cut_channels_after_striding": Case(
+        lambda x: F.conv2d(convolved(x), MATRIX[:, :, None, None]),
+        lambda y: F.conv2d(y[:, :90], MATRIX[:90].view(90, 1, 2, 4), MATRIX[:90, 0], 2, groups=90).relu(),
+        True,
+    ),
     "pad_whole_rows": Case(torch.tanh, lambda y: F.pad(y, (0, 0, 2, 1, 0, 3), value=2), True),
     "multiply_before_enlarging": Case(
         lambda x: F.interpolate(F.conv2d(x, WIDENING), scale_factor=2),

@@ -6,20 +6,17 @@ from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, HALF
 from xnnlower.backend.ir.layers import (
-    OUTPUT_TILE,
     averaging_convolution,
     channel_operand,
     depthwise,
-    with_padded_outputs,
     with_weights,
 )
-from xnnlower.backend.ir.sizes import Varying, example, example_shape, product
+from xnnlower.backend.ir.sizes import Varying, example, product
 from xnnlower.backend.ir.weights import SMALL, Weights
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Op
 
 _FEWEST_PAIRS = 32
-NEON_TILE = 8
 
 
 @rule(Op.AvgPooling2d, rounds=True)
@@ -65,18 +62,3 @@ def softmax_of_two_by_sigmoid(node: Node, readers: Readers) -> Node | None:
         return None
     differences = nodes.fully_connected(node.source, nodes.constant(torch.tensor([[1.0, -1.0], [-1.0, 1.0]])))
     return nodes.unary(Op.Sigmoid, differences)
-
-
-def meets_narrow_kernel(layer: Node) -> bool:
-    """If its last tile would waste over 1% of the outputs, XNNPACK runs the whole linear on a kernel 2 to 4 wide.
-
-    Tiles are 8 wide on Arm and 16 with AVX2. This is what is slow on both, and the cost model finds the rest.
-    """
-    outputs, inputs = example_shape(layer.inputs[1].shape)
-    is_slow = 100 * (-outputs % NEON_TILE) > outputs and outputs > 2 * OUTPUT_TILE
-    return is_slow and inputs >= 16 and layer.count >= 8 * outputs
-
-
-@rule(Op.FullyConnected)
-def avoid_narrow_kernel(node: Node, readers: Readers) -> Node | None:
-    return with_padded_outputs(node) if meets_narrow_kernel(node) else None
