@@ -17,6 +17,7 @@ from xnnlower.backend.passes.kernels import (
     few_channels,
     i8mm,
     interleaving,
+    output_tiles,
     padding,
     short_copies,
     special_shapes,
