@@ -19,6 +19,7 @@ from xnnlower.backend.passes.kernels import (
     interleaving,
     output_tiles,
     padding,
+    pooling,
     short_copies,
     special_shapes,
 )
@@ -148,7 +149,7 @@ def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
     has_narrow_tiles = target.has(Feature.NEON) and not target.has(Feature.SME2)
     filling = output_tiles.fill_last_neon_tile if has_narrow_tiles else output_tiles.avoid_narrow_kernel
     shapes = [*rules_of(special_shapes), filling, output_tiles.cut_channels_after_striding]
-    outputs = rewrite(outputs, [*_SIMPLIFY, *shapes, *rules_of(short_copies, few_channels), *for_i8mm])
+    outputs = rewrite(outputs, [*_SIMPLIFY, *shapes, *rules_of(short_copies, few_channels, pooling), *for_i8mm])
     # Only now, since a convolution may have taken the padding in.
     outputs = rewrite(outputs, [padding.pad_whole_rows, copies.merge_reshapes])
     if target.has(Feature.NEON) and not job.measurer:

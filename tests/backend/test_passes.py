@@ -117,6 +117,11 @@ CASES = {
         lambda y: F.conv2d(y[:, :90], MATRIX[:90].view(90, 1, 2, 4), MATRIX[:90, 0], 2, groups=90).relu(),
         True,
     ),
+    "pool_before_joining": Case(
+        lambda x: torch.cat([F.conv2d(x, MATRIX[:, :, None, None]), F.conv2d(x, MATRIX[:64, :, None, None]).tanh()], 1),
+        lambda y: F.max_pool2d(y, 3, 2, 1),
+    ),
+    "pool_before_clamping": Case(lambda x: convolved(x).tanh().clamp(-0.5, 0.9), lambda y: F.max_pool2d(y, 3, 2, 1)),
     "pad_whole_rows": Case(torch.tanh, lambda y: F.pad(y, (0, 0, 2, 1, 0, 3), value=2), True),
     "multiply_before_enlarging": Case(
         lambda x: F.interpolate(F.conv2d(x, WIDENING), scale_factor=2),
@@ -220,6 +225,11 @@ def test_transposes_around_a_reshape_that_cuts_across_them_stay():
 
 def test_a_norms_weight_and_a_gain_are_one_product():
     assert check(lambda x: x.tanh() * VECTOR * VECTOR.exp(), torch.randn(4, 8)).ops["Multiply"] == 1
+
+
+def test_a_softmax_of_two_scores_is_taken_into_their_layer():
+    lowered = check(lambda x: F.linear(x, MATRIX[:2], VECTOR[:2]).softmax(1), torch.randn(64, 8))
+    assert lowered.ops == {"FullyConnected": 1, "Sigmoid": 1}
 
 
 def test_projections_that_quantize_their_input_stay_one_linear():

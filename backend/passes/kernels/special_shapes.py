@@ -7,12 +7,14 @@ from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, HALF
 from xnnlower.backend.ir.layers import (
     averaging_convolution,
+    bias_of,
     channel_operand,
     depthwise,
+    filter_of,
     with_weights,
 )
 from xnnlower.backend.ir.sizes import Varying, example, product
-from xnnlower.backend.ir.weights import SMALL, Weights
+from xnnlower.backend.ir.weights import SMALL, Weights, all_finite
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Op
 
@@ -60,5 +62,16 @@ def softmax_of_two_by_sigmoid(node: Node, readers: Readers) -> Node | None:
     """Softmax calls three kernels for each row, however short."""
     if node.shape[-1] != 2 or node.type != FLOAT or node.count < _FEWEST_PAIRS * 2:
         return None
-    differences = nodes.fully_connected(node.source, nodes.constant(torch.tensor([[1.0, -1.0], [-1.0, 1.0]])))
-    return nodes.unary(Op.Sigmoid, differences)
+    layer, signs = node.source, torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
+    if layer.op is Op.FullyConnected and readers.single(layer) and _gives_plain_scores(layer):
+        filter, bias = filter_of(layer), bias_of(layer)
+        differences = Weights(signs @ filter.real(), None, filter.external_tag)
+        return nodes.unary(Op.Sigmoid, with_weights(layer, differences, None if bias is None else signs @ bias))
+    return nodes.unary(Op.Sigmoid, nodes.fully_connected(layer, nodes.constant(signs)))
+
+
+def _gives_plain_scores(layer: Node) -> bool:
+    """Whether its weights can take the differences in."""
+    filter, bias = filter_of(layer), bias_of(layer)
+    is_finite = all_finite(filter.real()) and (bias is None or all_finite(bias))
+    return is_finite and layer.source.type == FLOAT and not (layer.bounds or layer.exact or filter.scales is not None)
