@@ -60,7 +60,7 @@ _NEON_DOT = _NEON.but(
     Tiles(4, 16, 4, 16), product_tile=145, product_step=4.9, convolution_tap=23, convolution_step=4.9, **_INT8_COPIES
 )
 _NEON_I8MM = _NEON.but(
-    Tiles(4, 16, 8, 16), product_tile=130, product_step=0.9, convolution_tap=15, convolution_step=0.9, **_INT8_COPIES
+    Tiles(4, 16, 8, 16), product_tile=188, product_step=4.3, convolution_tap=12, convolution_step=4.8, **_INT8_COPIES
 )
 # This build's convolution kernel keeps an accumulator on the stack, and so runs at 40% of a linear's rate.
 _AVX2 = Kernels(

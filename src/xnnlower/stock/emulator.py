@@ -18,8 +18,10 @@ from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath
 from xnnlower.support.report import Progress, no_progress
 
-# QEMU's CPU for each Arm target. `max` has all that the installed QEMU can emulate: in 7.2, i8mm but no SME2.
+# QEMU's CPU for each Arm target. `max` has all that the installed QEMU can emulate.
 CPUS = {"armv8": "cortex-a53", "armv8.2": "cortex-a76", "armv8.6": "max", "armv9.2": "max"}
+# QEMU 7.2 gets SME's products of integers wrong, and has no SME2. Without SME, XNNPACK takes its i8mm kernels.
+_FEATURES = {"max": "max,sme=off"}
 QEMU, CROSS_COMPILER = "qemu-aarch64", "aarch64-linux-gnu-g++"
 NOT_A_TIME = "A count of instructions is not a time: it sees neither caches nor how long an instruction takes."
 
@@ -34,7 +36,7 @@ def emulator(cpu: str, progress: Progress = no_progress) -> Runner:
     loader = run_step("finding Arm's C library", [CROSS_COMPILER, "-print-file-name=ld-linux-aarch64.so.1"])
     system = Path(loader.strip()).resolve().parents[1]
     runner = linked_with(package, CROSS_COMPILER)
-    return Runner([QEMU, "-cpu", cpu, "-L", system, "-plugin", _counter(), runner], cpu)
+    return Runner([QEMU, "-cpu", _FEATURES.get(cpu, cpu), "-L", system, "-plugin", _counter(), runner], cpu)
 
 
 def emulator_for(target: str, pte: FilePath | bytes, notes: list[str], progress: Progress) -> Runner | None:
