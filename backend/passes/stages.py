@@ -25,7 +25,7 @@ from xnnlower.backend.passes.kernels import (
 )
 from xnnlower.backend.passes.legalize import lifetimes
 from xnnlower.backend.passes.legalize.steps import legalized
-from xnnlower.backend.passes.precision import half, int8, mixed, narrowing
+from xnnlower.backend.passes.precision import centering, half, int8, mixed, narrowing
 from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, sweep_once
 from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, input_scales, weight_folding
 from xnnlower.backend.passes.split import activations, attention, convolutions, enlarging, shuffles
@@ -106,7 +106,8 @@ def simplify(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No arithmetic on constants, no neutral operand, and no reshape of a reshape."""
     outputs = rewrite(outputs, _SIMPLIFY)
     if job.context.options.precision == "fp16":
-        return mixed.in_mixed_precision(outputs, job.context.target)
+        outputs = centering.without_second_means(mixed.in_mixed_precision(outputs, job.context.target))
+        return rewrite(outputs, _SIMPLIFY)
     return outputs
 
 

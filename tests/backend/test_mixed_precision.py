@@ -49,6 +49,20 @@ def test_a_transformer_keeps_norms_and_masks_in_float32():
     assert "FP16" in lowered.datatypes("BatchMatrixMultiply")
 
 
+@pytest.mark.parametrize("norm", [nn.LayerNorm(12), nn.GroupNorm(4, 32), nn.InstanceNorm2d(32, affine=True)], ids=repr)
+@pytest.mark.parametrize("batch", [{}, {0: Dim.AUTO}], ids=["static", "dynamic"])
+def test_a_norm_of_float16_results_takes_its_mean_once(norm, batch):
+    model = Model(lambda m, x: m.norm(m.layer(x) + 3), layer=nn.Conv2d(8, 32, 3), norm=norm)
+    x, options = torch.randn(2, 8, 14, 14), {"dynamic": [batch], **HALF}
+    once, twice = (check(model, x, keep_float32=kept, **options).ops for kept in ([], ["norm"]))
+    assert once["Subtract"] < twice["Subtract"]
+
+
+def test_a_norm_ahead_of_the_layers_still_centres_a_level_row_exactly():
+    model = nn.Sequential(nn.LayerNorm(96, eps=1e-12), nn.Linear(96, 64), nn.Linear(64, 64))
+    check(model, 1000 * torch.rand(8, 1).repeat(1, 96), **HALF)
+
+
 @pytest.mark.parametrize("is_constant", [False, True])
 def test_a_mask_of_bools_is_exact_in_float16(is_constant):
     mask = torch.rand(9, 9) > 0.5

@@ -15,9 +15,9 @@ from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
 from xnnlower.backend.ir.layers import filter_of, scalar_of
 from xnnlower.backend.ir.sizes import largest
+from xnnlower.backend.passes.precision.centering import is_in_norm
 from xnnlower.backend.passes.precision.half import LONGEST_SUM, products_per_output
 from xnnlower.backend.passes.precision.narrowing import CARRIERS
-from xnnlower.backend.reading.calls import operator_of
 from xnnlower.backend.reading.facts import facts_of
 from xnnlower.backend.target import Feature, Target
 from xnnlower.serialization.graph import WEIGHTED, Op
@@ -140,8 +140,7 @@ def _between_layers(order: Sequence[Node], readers: dict[Node, list[Node]], laye
 
 
 def _is_norm(node: Node) -> bool:
-    names = [operator_of(origin) for origin in node.origins]
-    return node.op is Op.Square or any(name.endswith(("layer_norm", "group_norm", "instance_norm")) for name in names)
+    return node.op is Op.Square or is_in_norm(node)
 
 
 def _suits(node: Node) -> bool:
