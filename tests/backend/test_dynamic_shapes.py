@@ -49,12 +49,13 @@ def test_causal_attention_and_reductions_follow_the_length():
 def test_height_and_width():
     body = nn.Sequential(
         *(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.SiLU()),
-        *(nn.Conv2d(8, 8, 7, padding=3, groups=8), nn.InstanceNorm2d(8), nn.ConvTranspose2d(8, 4, 2, 2)),
+        *(nn.Conv2d(8, 8, 7, padding=3, groups=8), nn.InstanceNorm2d(8), nn.ConvTranspose2d(8, 12, 2, 2)),
     )
 
     def model(m, x):
         y = m.body(x)
-        normed = F.layer_norm(y.permute(0, 2, 3, 1), (4,))
+        # Among very few channels, some pixel has almost no spread, and the norm magnifies its input's rounding.
+        normed = F.layer_norm(y.permute(0, 2, 3, 1), (12,))
         return (
             y * y.mean((2, 3), keepdim=True),
             normed,

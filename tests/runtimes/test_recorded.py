@@ -22,6 +22,10 @@ FOLDER = Path(os.environ.get("XNNLOWER_CASES", "build/cases"))
 CASES = [pickle.loads(path.read_bytes()) for path in sorted(FOLDER.glob("*.case"))]
 assert CASES, "no cases were recorded; run: make cases"
 OLD_HALF_TANH = 2**-9  # Before 1.5, that kernel is off by up to four steps of float16. docs/deployment.md says so.
+FAULTS_BEFORE_1_4 = {
+    "test_mean_of_int64": "mean sums in float16 and overflows",
+    "test_whatever_is_declined_has_a_kernel[dtype1]": "log_softmax refuses float16",
+}
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.test.rpartition("/")[2])
 
 
@@ -45,8 +49,9 @@ def has_half_tanh(case):
 @each_case
 @pytest.mark.parametrize("release", RELEASES)
 def test_release(release, case):
-    if "test_mean_of_int64" in case.test and Version(release) < Version("1.4"):
-        pytest.skip("ExecuTorch's own mean, outside the delegate, sums in float16 and overflows")
+    for test, fault in FAULTS_BEFORE_1_4.items():
+        if test in case.test and Version(release) < Version("1.4"):
+            pytest.skip(f"outside the delegate, ExecuTorch's own {fault}")
     runner, needs = runner_of(release), requirements_of(read_pte(case.pte))
     if Version(release) < Version(needs.runtime):
         if needs.runtime == INT64_RESULTS:
