@@ -1,7 +1,8 @@
 """Ranks a layer's candidates for a target with no timing, by what each makes XNNPACK's kernels do.
 
 The prices are least-squares fits over every candidate of typical layers, on ExecuTorch 1.5.1's wheels: in instructions
-under the emulator for Arm, and in nanoseconds on a Zen 3 core for AVX2. `python -m benchmarks.costs` checks them.
+under the emulator for Arm, and in nanoseconds on a Zen 3 core for AVX2 and a Skylake Xeon's for AVX-512.
+`python -m benchmarks.costs` checks them.
 """
 
 import operator
@@ -83,8 +84,26 @@ _AVX2 = Kernels(
         uncached_byte=0.02,
     ),
 )
-# Not measured: AVX2's prices for copies, and both products at the rate of its linear on vectors twice as wide.
-_AVX512 = _AVX2.but(Tiles(7, 32, 1, 32), product_step=2.7, narrow_step=2.7, convolution_step=2.7)
+# Products are fast beside the memory here, so a copy pays for itself less often.
+_AVX512 = Kernels(
+    Tiles(rows=7, columns=32, depth=1, channels=16, halves=True),
+    Work(
+        node=900,
+        product_step=10.3,
+        narrow_step=9.8,
+        convolution_tap=8.9,
+        convolution_step=9.4,
+        depthwise_step=6.9,
+        computed_byte=0.143,
+        copied_byte=0.085,
+        copied_stretch=11.4,
+        padded_stretch=230,
+        transposed_element=2.8,
+        interleaved_row=9.5,
+        uncached_byte=0.053,
+        filter_byte=0.036,
+    ),
+)
 
 
 def kernels_of(target: Target, datatype: Datatype) -> list[Kernels]:

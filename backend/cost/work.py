@@ -22,6 +22,7 @@ class Tiles(NamedTuple):
     columns: int
     depth: int  # Its inner size is rounded up to this.
     channels: int  # Of a depthwise convolution.
+    halves: bool = False  # For few outputs there is a kernel of half the columns, at the same rate for each column.
 
 
 class Work(NamedTuple):
@@ -43,20 +44,25 @@ class Work(NamedTuple):
     transposed_element: float = 0
     interleaved_row: float = 0  # Where one of the two axes is short, and ends in a part of the kernel's tile.
     uncached_byte: float = 0
+    filter_byte: float = 0
 
 
 def work_of(node: Node, tiles: Tiles) -> Work:
     if isinstance(node.op, Virtual) or node.op is Op.StaticReshape:
         return Work()
-    size = node.count * _BYTES.get(node.type.datatype, 1)
+    size = _size(node)
     return _steps(node, tiles, size)._replace(node=1, uncached_byte=size * (size > _CACHED_BYTES))
+
+
+def _size(node: Node) -> int:
+    return node.count * _BYTES.get(node.type.datatype, 1)
 
 
 def _steps(node: Node, tiles: Tiles, size: int) -> Work:
     shape = example_shape(node.shape)
     match node.op:
         case Op.FullyConnected | Op.Conv2d | Op.BatchMatrixMultiply:
-            return _product(node, tiles)
+            return _product(node, tiles)._replace(filter_byte=_size(node.inputs[1]))
         case Op.DepthwiseConv2d:
             taps = next((taps for taps in DEPTHWISE_TAPS if taps >= node.params.taps), node.params.taps)
             pixels = math.prod(shape[:3])
@@ -80,7 +86,10 @@ def _product(node: Node, tiles: Tiles) -> Work:
     *outer, rows, columns = example_shape((1, *node.shape))
     if node.op is not Op.BatchMatrixMultiply:
         outer, rows = [], rows * math.prod(outer)
-    count = math.prod(outer) * math.ceil(rows / tiles.rows) * math.ceil(columns / tiles.columns)
+    across: float = math.ceil(columns / tiles.columns)
+    if tiles.halves and (node.op is Op.FullyConnected or columns < tiles.columns):
+        across = math.ceil(2 * columns / tiles.columns) / 2
+    count = math.prod(outer) * math.ceil(rows / tiles.rows) * across
     steps = count * math.ceil(example_shape(node.source.shape)[-1] / tiles.depth) * tiles.depth
     if node.op is Op.Conv2d:
         taps = node.params.taps
