@@ -132,10 +132,14 @@ class CostModel:
     def timings(self, kind: str, build: Callable[[], dict[str, Node]]) -> Timings:
         """With several CPUs, each candidate's worst share of the direct node's cost counts."""
         candidates = build()
-        layer = next(node for node in in_order([candidates["direct"]]) if node.op in WEIGHTED)
+        datatype = next(node for node in in_order([candidates["direct"]]) if node.op in WEIGHTED).source.type.datatype
+        if self._target.cpu == "any" and datatype is Datatype.FP32:
+            # Few lowerings gain 15% with AVX-512, but the default must not lose there.
+            limit = _AVX512.cost(candidates["direct"])
+            candidates = {name: result for name, result in candidates.items() if _AVX512.cost(result) <= limit}
         costs = [
             {name: kernels.cost(result) for name, result in candidates.items()}
-            for kernels in kernels_of(self._target, layer.source.type.datatype)
+            for kernels in kernels_of(self._target, datatype)
         ]
         shares = {name: max((each[name] / each["direct"] for each in costs), default=1) for name in candidates}
         return {name: share * (costs[0]["direct"] if costs else 1) for name, share in shares.items()}

@@ -25,6 +25,12 @@ def test_convolutions_are_rewritten_unless_a_matrix_unit_runs_them(target, convo
     assert lower(export(model, [x]), target=target).whole_convolutions == convolutions
 
 
+@pytest.mark.parametrize(("target", "convolutions"), [("armv8", 0), ("avx512", 1), ("any", 1)])
+def test_the_default_leaves_a_stem_that_avx512_runs_faster_as_it_is(target, convolutions):
+    program = export(nn.Conv2d(3, 64, 7, 2, 3), [torch.randn(1, 3, 224, 224)])
+    assert lower(program, target=target).whole_convolutions == convolutions
+
+
 @pytest.mark.parametrize(("target", "growth"), [("any", 1.05), ("armv8.2", 1.52)])
 def test_the_file_grows_within_its_limit(target, growth):
     program = export(
