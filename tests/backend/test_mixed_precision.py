@@ -10,6 +10,7 @@ from tests.lowering import Model, check, quantized, with_statistics
 from xnnlower import XnnpackPartitioner
 
 HALF = {"precision": "fp16", "tolerance": 1e-2}
+NORMS = {"layer": nn.LayerNorm(24), "group": nn.GroupNorm(4, 32), "instance": nn.InstanceNorm2d(32, affine=True)}
 
 
 def cnn():
@@ -49,11 +50,11 @@ def test_a_transformer_keeps_norms_and_masks_in_float32():
     assert "FP16" in lowered.datatypes("BatchMatrixMultiply")
 
 
-@pytest.mark.parametrize("norm", [nn.LayerNorm(12), nn.GroupNorm(4, 32), nn.InstanceNorm2d(32, affine=True)], ids=repr)
+@pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("batch", [{}, {0: Dim.AUTO}], ids=["static", "dynamic"])
 def test_a_norm_of_float16_results_takes_its_mean_once(norm, batch):
-    model = Model(lambda m, x: m.norm(m.layer(x) + 3), layer=nn.Conv2d(8, 32, 3), norm=norm)
-    x, options = torch.randn(2, 8, 14, 14), {"dynamic": [batch], **HALF}
+    model = Model(lambda m, x: m.norm(m.layer(x) + x), layer=nn.Conv2d(32, 32, 3, padding=1), norm=NORMS[norm])
+    x, options = torch.randn(2, 32, 4, 24), {"dynamic": [batch], **HALF}
     once, twice = (check(model, x, keep_float32=kept, **options).ops for kept in ([], ["norm"]))
     assert once["Subtract"] < twice["Subtract"]
 
