@@ -1,5 +1,6 @@
 """Runs one command and chooses the exit status."""
 
+import signal
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,20 +14,23 @@ from xnnlower.cli.rendering import Parts, render
 from xnnlower.cli.terminal import consoles, showing_progress, text
 from xnnlower.support.errors import CheckFailed, ToolError, one_line
 from xnnlower.support.report import Report
+from xnnlower.support.termination import Terminated, unwinding_on_termination
 
 _CHECK_FAILED = 1
 _BAD_INPUT = 2
-_INTERRUPTED = 130
+_SIGNALLED = 128  # Plus the signal's number, as a shell has it.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(build_parser(llm.add_commands).parse_args(argv))
     debug = options.pop("debug", False)
-    with consoles(keep_noise=debug) as (results, messages):
+    with unwinding_on_termination(), consoles(keep_noise=debug) as (results, messages):
         try:
             return _run(options, results, messages)
         except KeyboardInterrupt:
-            return _INTERRUPTED
+            return _SIGNALLED + signal.SIGINT
+        except Terminated as terminated:
+            return _SIGNALLED + terminated.number
         except Exception as error:
             if debug:
                 traceback.print_exc()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from xnnlower.support.errors import ToolError
+from xnnlower.support.termination import unwinding_on_termination
 
 FilePath = str | os.PathLike[str]
 
@@ -40,15 +41,16 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` only once it is whole."""
     target = Path(path).resolve()
     draft = target.with_name(f".xnnlower-{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise ToolError(f"can't write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+    with unwinding_on_termination():
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        except OSError as error:
+            raise ToolError(f"can't write {path}: {error.strerror}") from error
+        finally:
+            draft.unlink(missing_ok=True)
