@@ -13,7 +13,8 @@ import numpy as np
 from xnnlower.runtime.dtypes import is_float
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath
-from xnnlower.support.media import SUFFIXES, Media
+from xnnlower.support.folders import inputs_in
+from xnnlower.support.media import Media
 
 # A .npy, .npz, image or WAV file, an array or tensor, a mapping of them by name, or a sequence of any of these.
 Inputs = Any
@@ -42,28 +43,24 @@ class Slot:
         return f"[{', '.join(axes)}]"
 
 
-def with_folders_listed(inputs: Inputs) -> Inputs:
-    """Each folder is replaced by its arrays, images and sounds, in the order of their names."""
+def with_folders_listed(inputs: Inputs, notes: list[str] | None = None) -> Inputs:
+    """Each folder is replaced by its arrays, images and sounds."""
     if isinstance(inputs, str | os.PathLike) and os.path.isdir(inputs):
         inputs = [inputs]
     if not isinstance(inputs, list | tuple):
         return inputs
     listed = []
     for item in inputs:
-        if not (isinstance(item, str | os.PathLike) and os.path.isdir(item)):
-            listed.append(item)
-        elif files := sorted(
-            path for path in Path(item).rglob("[!.]*") if path.suffix.lower() in (".npy", ".npz", *SUFFIXES)
-        ):
-            listed += files
-        else:
-            raise ToolError(f"the folder {item} holds no .npy, .npz, image or WAV file")
+        is_folder = isinstance(item, str | os.PathLike) and os.path.isdir(item)
+        found, skipped = inputs_in(Path(item)) if is_folder else ([item], [])
+        listed += found
+        _note_once([] if notes is None else notes, *skipped)
     return listed
 
 
 def read_arrays(inputs: Inputs) -> Arrays:
     if isinstance(inputs, str | os.PathLike):
-        return [("", Media(Path(inputs)))] if Path(inputs).suffix.lower() in SUFFIXES else _read_file(inputs)
+        return _read_file(inputs)
     if isinstance(inputs, Mapping):
         return [(name, _as_array(value)) for name, value in inputs.items()]
     if isinstance(inputs, list | tuple):
@@ -81,6 +78,8 @@ def _as_array(value: Any) -> np.ndarray:
 
 def _read_file(path: FilePath) -> Arrays:
     try:
+        if media := Media.of(Path(path)):
+            return [("", media)]
         with open(path, "rb") as file:
             content = np.load(file)
             if isinstance(content, np.ndarray):
@@ -89,8 +88,10 @@ def _read_file(path: FilePath) -> Arrays:
     except OSError as error:
         raise ToolError(f"can't read {path}: {error.strerror}") from error
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        cause = "it holds Python objects" if "Object arrays" in str(error) else "it is damaged or of another kind"
-        raise ToolError(f"{path} is not a .npy or .npz file of numbers: {cause}") from error
+        if "Object arrays" in str(error):
+            raise ToolError(f"{path} is not a .npy or .npz file of numbers: it holds Python objects") from error
+        kinds = "a .npy or .npz file, nor a WAV file, nor an image that Pillow reads"
+        raise ToolError(f"can't read {path}: it is damaged, or it is not {kinds}") from error
     if not all(isinstance(member, np.ndarray) for member in members.values()):
         raise ToolError(f"{path} is not a .npz file but another archive; save inputs with numpy.save or numpy.savez")
     positions = {int(match[1]): name for name in members if (match := _POSITIONAL.fullmatch(name))}
@@ -114,15 +115,14 @@ def in_slot_order(arrays: Arrays, slots: Sequence[Slot], notes: list[str]) -> li
     results = []
     for position, (array, slot) in enumerate(zip(_matched(arrays, slots, notes), slots, strict=True)):
         if isinstance(array, Media):
-            array, note = array.read(slot.dtype, slot.sizes, f"input {slot.name or position}")
-            _note_once(notes, note)
+            array, assumed = array.read(slot.dtype, slot.sizes, f"input {slot.name or position}")
+            _note_once(notes, *assumed)
         results.append(array)
     return results
 
 
-def _note_once(notes: list[str], note: str) -> None:
-    if note not in notes:
-        notes.append(note)
+def _note_once(notes: list[str], *new: str) -> None:
+    notes += [note for note in new if note not in notes]
 
 
 def _matched(arrays: Arrays, slots: Sequence[Slot], notes: list[str]) -> list[np.ndarray | Media]:
