@@ -164,3 +164,14 @@ def test_only_the_token_that_is_read_is_computed():
     written = {part.name: quantizer.survey.elements[part.nodes[0]] for part in quantizer.parts if part.is_layer}
     assert written == {"early": 3 * 5 * 16, "project": 3 * 16, "block.1": 3 * 32, "block.3": 3 * 16}
     assert sqnr(model, quantizer, {}, data) > 100
+
+
+def test_buffer_that_is_written_through_a_view_is_no_weight():
+    def forward(self, x):
+        self.memory[:4] = self.layer(x)
+        return x @ self.memory.T + nn.functional.linear(x, self.memory * 2)
+
+    model, data = Model(forward, layer=nn.Linear(16, 16), memory=torch.zeros(6, 16)), torch.randn(8, 4, 16)
+    quantizer = calibrated(model.requires_grad_(False), data)
+    choices = {part: "dynamic" for part in quantizer.parts if not part.refusal("dynamic")}
+    assert [part.name for part in choices] == ["layer"] and 30 < sqnr(model, quantizer, choices, data) < 60

@@ -68,7 +68,7 @@ def stored_value(module: fx.GraphModule, node: fx.Node) -> Any:
     if node.op == "get_attr":
         # State that the model writes to, such as a cache, is no weight.
         is_written = any(torch.Tag.inplace in getattr(user.target, "tags", ()) for user in node.users)
-        return None if is_written else operator.attrgetter(str(node.target))(module)
+        return None if is_written or node.meta.get("is_state") else operator.attrgetter(str(node.target))(module)
     if node.target not in _SELECTIONS or len(node.all_input_nodes) != 1:
         return None
     source = stored_value(module, node.all_input_nodes[0])

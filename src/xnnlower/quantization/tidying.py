@@ -11,6 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from xnnlower.backend.reading.calls import arguments_of, is_item, operator_of, target_of
 from xnnlower.loading.programs import flat_module
+from xnnlower.loading.state import written_buffers
 from xnnlower.quantization.linears import add_buffer, spell_products_as_linears, stored_value
 
 aten = torch.ops.aten
@@ -33,7 +34,9 @@ def tidy_module(program: ExportedProgram) -> fx.GraphModule:
     # Code under `torch.no_grad()` is a graph of its own, and a rounded copy would miss a write through a view.
     if any(node.target is _GRAD_MODE or _writes_shared_result(node) for node in program.graph.nodes):
         program = program.run_decompositions({})
-    module = flat_module(program)
+    module, written = flat_module(program), written_buffers(program)
+    for node in module.graph.find_nodes(op="get_attr"):
+        node.meta["is_state"] = node.target in written
     spell_products_as_linears(module)
     _store_computed_weights(module)
     for node in list(module.graph.nodes):
