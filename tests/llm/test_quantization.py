@@ -83,6 +83,7 @@ def test_eight_bits_go_where_errors_cost_most():
     allowance = Allowance(0.4, samples, lambda output: (output * torch.randn_like(output)).sum())
     layers = quantize_weights(traced(Branches(), *samples[0]), samples, 4, allowance, no_progress)
     assert {layer.module: layer.bits for layer in layers} == {"quiet": 4, "loud": 8, "other": 4}
+    assert all(5 * layer.bits - 2 < layer.decibels < 6 * layer.bits for layer in layers)
 
 
 def test_siblings_become_one_linear():

@@ -11,7 +11,7 @@ from torch import fx
 from xnnlower.quantization import operators
 from xnnlower.quantization.conditioning import Basis
 from xnnlower.quantization.linears import add_buffer, weight_of
-from xnnlower.quantization.rounding import Rounded, round_to_nearest
+from xnnlower.quantization.rounding import Rounded
 
 
 def replace_linear(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded: Rounded) -> None:
@@ -25,9 +25,9 @@ def replace_linear(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded:
     node.target = operators.integer_linear
 
 
-def replace_lookup(module: fx.GraphModule, node: fx.Node) -> None:
+def replace_lookup(module: fx.GraphModule, node: fx.Node, rounded: Rounded) -> None:
     with module.graph.inserting_before(node):
-        _replace(node, _bytes_lookup(module, node, round_to_nearest(weight_of(module, node), 8)))
+        _replace(node, _bytes_lookup(module, node, rounded))
 
 
 def replace_tied_lookup(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded: Rounded, bits: int) -> None:

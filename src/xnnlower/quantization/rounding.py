@@ -13,6 +13,7 @@ _DAMPING = 0.1
 _COLUMNS_AT_ONCE = 64
 _SEARCHED_AT_ONCE = 2**16  # Weights. So many stay in the CPU's cache while every clip is tried on them.
 _CORRECTED_AT_ONCE = 2**24
+_JUDGED_ROWS = 64
 _SMALLEST_SCALE = 2.0**-60  # XNNPACK takes no scale of 0, which a row of zeros would have.
 
 
@@ -24,6 +25,13 @@ class Rounded:
     def real(self) -> torch.Tensor:
         scales = self.scales.reshape(len(self.values), -1, 1)
         return (self.values.unflatten(1, (scales.shape[1], -1)) * scales).flatten(1)
+
+    def noise(self, weight: torch.Tensor, moments: torch.Tensor | None = None) -> float:
+        """Over signal, in some rows of the weight that this stands for, or in their products with such inputs."""
+        rows = slice(None, None, -(-len(weight) // _JUDGED_ROWS))
+        both = Rounded(self.values[rows], self.scales[rows]).real() - weight[rows], weight[rows]
+        noise, signal = (float((x * (x if moments is None else x @ moments)).sum()) for x in both)
+        return max(noise, 0) / signal if signal > 0 else 0.0
 
 
 def round_to_nearest(weight: torch.Tensor, bits: int) -> Rounded:

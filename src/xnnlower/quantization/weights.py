@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from xnnlower.backend.reading.calls import module_of
+from xnnlower.quantization.accuracy import decibels
 from xnnlower.quantization.conditioning import Basis
 from xnnlower.quantization.linears import (
     drop_unused_tensors,
@@ -36,6 +37,7 @@ class Layer:
     columns: int
     bits: int
     reason: str  # Why it has more bits than the rest, if it has.
+    decibels: float  # Its own signal over the noise of its rounded weights, on the calibration samples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,7 @@ class _Choice:
     bits: int
     reason: str
     wide: Rounded | None  # In 8 bits, for a layer that has fewer and may yet get them.
+    noises: dict[int, float]  # By bits.
 
 
 @torch.no_grad()
@@ -88,14 +91,15 @@ def quantize_weights(
     if allowance:
         _widen_the_costliest(choices, costs, allowance.share)
 
-    layers = [_layer(module, node, choice.bits, choice.reason) for node, choice in choices.items()]
+    layers = [_layer(module, node, x.bits, x.reason, x.noises[x.bits]) for node, x in choices.items()]
     tied = {_identity(module, node): choice for node, choice in choices.items()}
     for node in lookups:
         if choice := tied.get(_identity(module, node)):
             replace_tied_lookup(module, node, choice.basis, choice.rounded, choice.bits)
         else:
-            layers.append(_layer(module, node, 8, "a lookup table" * (bits < 8)))
-            replace_lookup(module, node)
+            rounded = round_to_nearest(table := weight_of(module, node), 8)
+            layers.append(_layer(module, node, 8, "a lookup table" * (bits < 8), rounded.noise(table)))
+            replace_lookup(module, node, rounded)
     for node, choice in choices.items():
         replace_linear(module, node, choice.basis, choice.rounded)
     drop_unused_tensors(module)
@@ -109,9 +113,11 @@ def _choose(weight: torch.Tensor, moments: torch.Tensor, bits: int, is_table: bo
         bits, reason = 8, "an odd width"
     elif bits < 8 and is_table and basis.mixer is None:
         bits, reason = 8, "also a lookup table, of a width that 16 does not divide"
-    weight = basis.of_weight(weight)
-    rounded, errors = round_with_correction(weight, bits, basis.of_moments(moments))
-    return _Choice(basis, rounded, errors, bits, reason, round_to_nearest(weight, 8) if bits < 8 else None)
+    weight, moments = basis.of_weight(weight), basis.of_moments(moments)
+    rounded, errors = round_with_correction(weight, bits, moments)
+    wide = round_to_nearest(weight, 8) if bits < 8 else None
+    noises = {width: each.noise(weight, moments) for width, each in ((8, wide), (bits, rounded)) if each}
+    return _Choice(basis, rounded, errors, bits, reason, wide, noises)
 
 
 def _widen_the_costliest(choices: dict[fx.Node, _Choice], costs: dict[fx.Node, torch.Tensor], share: float) -> None:
@@ -126,9 +132,9 @@ def _widen_the_costliest(choices: dict[fx.Node, _Choice], costs: dict[fx.Node, t
             choice.rounded, choice.bits, choice.reason = choice.wide, 8, "the most sensitive"
 
 
-def _layer(module: fx.GraphModule, node: fx.Node, bits: int, reason: str) -> Layer:
+def _layer(module: fx.GraphModule, node: fx.Node, bits: int, reason: str, noise: float) -> Layer:
     rows, columns = weight_of(module, node).shape
-    return Layer(module_of(node) or node.name, rows, columns, bits, reason)
+    return Layer(module_of(node) or node.name, rows, columns, bits, reason, decibels(noise))
 
 
 def _identity(module: fx.GraphModule, node: fx.Node) -> tuple[object, ...]:
