@@ -21,7 +21,7 @@ from benchmarks.quantization_tasks import TASKS
 from xnnlower import tools
 from xnnlower.backend.target import TARGET_NAMES
 from xnnlower.checking.building import to_bytes, to_edge
-from xnnlower.quantization.accuracy import output_accuracy
+from xnnlower.quantization.measuring.accuracy import output_accuracy
 from xnnlower.runtime.timing import medians_in_turns
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import one_line

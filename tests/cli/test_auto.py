@@ -14,7 +14,7 @@ from torch.export import Dim
 from tests.lowering import Model
 from xnnlower import tools
 from xnnlower.loading.models import with_inputs
-from xnnlower.quantization.calibration import data_for
+from xnnlower.quantization.measuring.samples import data_for
 
 pytestmark = pytest.mark.usefixtures("one_process")
 

@@ -10,7 +10,7 @@ from tests.lowering import Model, summarize
 from xnnlower import tools
 from xnnlower.checking.building import to_edge
 from xnnlower.checking.preparing import prepare
-from xnnlower.quantization.calibration import calibration_samples
+from xnnlower.quantization.measuring.samples import calibration_samples
 from xnnlower.support.report import no_progress
 
 pytestmark = pytest.mark.usefixtures("one_process")

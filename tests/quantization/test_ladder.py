@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from xnnlower.backend.target import Target
-from xnnlower.quantization.accuracy import Bar, output_accuracy
-from xnnlower.quantization.ladder import Border, _cheapest, borders_of, ladder
-from xnnlower.quantization.losses import Losses
+from xnnlower.quantization.measuring.accuracy import Bar, output_accuracy
 from xnnlower.quantization.quantizer import Quantizer
-from xnnlower.quantization.search import options_of
+from xnnlower.quantization.searching.ladder import Border, _cheapest, borders_of, ladder
+from xnnlower.quantization.searching.losses import Losses
+from xnnlower.quantization.searching.search import options_of
 from xnnlower.support.report import no_progress
 
 

@@ -6,10 +6,10 @@ from torch import nn
 
 from tests.lowering import Model, quantized, with_statistics
 from xnnlower.backend.target import Target
-from xnnlower.quantization.accuracy import output_accuracy
-from xnnlower.quantization.losses import estimate_losses
+from xnnlower.quantization.measuring.accuracy import output_accuracy
 from xnnlower.quantization.quantizer import Quantizer
 from xnnlower.quantization.schemes import fixed_precisions
+from xnnlower.quantization.searching.losses import estimate_losses
 from xnnlower.support.report import no_progress
 
 

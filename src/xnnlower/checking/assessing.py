@@ -12,10 +12,10 @@ from xnnlower.backend.ir.layers import MOST_DEPTHWISE_TAPS
 from xnnlower.backend.reading.calls import module_of, operator_of
 from xnnlower.checking.coverage import Explanation
 from xnnlower.checking.quantizing import Quantized, QuantizedMethod, float_results, runtime_results
-from xnnlower.quantization.accuracy import OutputAccuracy, decibels, output_accuracy
-from xnnlower.quantization.ladder import borders_of
-from xnnlower.quantization.losses import estimate_losses
-from xnnlower.quantization.parts import AVERAGES, CARRIERS, Kind, Part
+from xnnlower.quantization.graph.parts import AVERAGES, CARRIERS, Kind, Part
+from xnnlower.quantization.measuring.accuracy import OutputAccuracy, decibels, output_accuracy
+from xnnlower.quantization.searching.ladder import borders_of
+from xnnlower.quantization.searching.losses import estimate_losses
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.graph import WEIGHTED, Graph
 from xnnlower.serialization.program import XNNPACK_BACKEND

@@ -20,8 +20,8 @@ from xnnlower.checking.building import to_bytes, to_edge
 from xnnlower.checking.comparing import last_outputs
 from xnnlower.checking.divergence import Divergence, divergence_at
 from xnnlower.loading.programs import export_like, flat_module, is_quantization
-from xnnlower.quantization.parts import CARRIERS
-from xnnlower.quantization.running import Run
+from xnnlower.quantization.graph.parts import CARRIERS
+from xnnlower.quantization.measuring.interpreter import Run
 from xnnlower.stock.process import StockProcess
 from xnnlower.stock.runner import Runner
 from xnnlower.support.errors import failing_as

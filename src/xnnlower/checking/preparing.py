@@ -15,7 +15,7 @@ from xnnlower.loading.models import Model, ModelSource, for_each_method, load_pr
 from xnnlower.loading.programs import slots_of, with_arrays
 from xnnlower.loading.state import shared_buffers
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
-from xnnlower.quantization.calibration import calibration_samples
+from xnnlower.quantization.measuring.samples import calibration_samples
 from xnnlower.quantization.schemes import QuantizationOptions, request_of
 from xnnlower.support.arrays import Inputs, fit, read_arrays, with_folders_listed
 from xnnlower.support.errors import ToolError, failing_as

@@ -16,15 +16,15 @@ from xnnlower.loading.models import Model
 from xnnlower.loading.programs import flat_module, is_quantized
 from xnnlower.loading.state import written_buffers
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
-from xnnlower.quantization.accuracy import Results
-from xnnlower.quantization.calibration import Data, data_for
-from xnnlower.quantization.losses import Losses
-from xnnlower.quantization.parts import Kind
+from xnnlower.quantization.graph.parts import Kind
+from xnnlower.quantization.measuring.accuracy import Results
+from xnnlower.quantization.measuring.interpreter import Samples, results_of
+from xnnlower.quantization.measuring.samples import Data, data_for
 from xnnlower.quantization.plans import Plan
 from xnnlower.quantization.quantizer import Choices, Quantizer
-from xnnlower.quantization.running import Samples, results_of
 from xnnlower.quantization.schemes import Request, fixed_precisions
-from xnnlower.quantization.search import Search, options_of
+from xnnlower.quantization.searching.losses import Losses
+from xnnlower.quantization.searching.search import Search, options_of
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import CheckFailed, ToolError, failing_as
 from xnnlower.support.report import Progress, Report

@@ -16,7 +16,7 @@ from xnnlower.checking.sensitivity import MOST_EXCUSED, rounding_allowance
 from xnnlower.checking.sequences import check_sequence
 from xnnlower.loading.programs import is_quantized, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes, shapes_of
-from xnnlower.quantization.accuracy import output_accuracy
+from xnnlower.quantization.measuring.accuracy import output_accuracy
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.program import XNNPACK_BACKEND
 from xnnlower.serialization.pte import read_pte

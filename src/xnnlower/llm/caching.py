@@ -11,7 +11,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from xnnlower.llm.tracing import attentions
-from xnnlower.quantization.linears import add_buffer, operands
+from xnnlower.quantization.graph.stored import add_buffer, operands
 from xnnlower.support.errors import ToolError
 
 aten, llama = torch.ops.aten, torch.ops.llama

@@ -16,8 +16,8 @@ from xnnlower.llm.pretrained import Pretrained
 from xnnlower.llm.tokenizers import save_tokenizer
 from xnnlower.llm.tracing import trace
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
-from xnnlower.quantization.siblings import merge_sibling_linears
-from xnnlower.quantization.weights import Allowance, Layer, quantize_weights
+from xnnlower.quantization.graph.siblings import merge_sibling_linears
+from xnnlower.quantization.searching.widths import Allowance, Layer, quantize_weights
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath, replacing

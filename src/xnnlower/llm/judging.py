@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from xnnlower.quantization.operators import rounded_rows
+from xnnlower.quantization.rounding.operators import rounded_rows
 
 # Errors are relative to the spread of the logits. Float arithmetic in another order stays far below this.
 _FLOAT_ERROR = 1e-3

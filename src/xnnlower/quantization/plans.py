@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xnnlower.quantization.parts import PRECISIONS, Part
+from xnnlower.quantization.graph.parts import PRECISIONS, Part
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath
 

@@ -13,17 +13,17 @@ from torchao.quantization.pt2e.observer import HistogramObserver
 
 from xnnlower.backend.target import Target
 from xnnlower.loading.programs import export_like
-from xnnlower.quantization import operators
-from xnnlower.quantization.balancing import balance, links_of
-from xnnlower.quantization.forms import STOCK_OBSERVER, Form, Forms, Step
-from xnnlower.quantization.linears import add_buffer, drop_unused_tensors
-from xnnlower.quantization.parts import Kind, Part, parts_of, result_of
-from xnnlower.quantization.ranges import Grid, Placement, robust_grid
-from xnnlower.quantization.rewriting import call_like
-from xnnlower.quantization.running import Samples, results_of, watch
-from xnnlower.quantization.survey import Survey
-from xnnlower.quantization.tidying import set_operands, tidy_module
-from xnnlower.quantization.unread_rows import skip_unread_rows
+from xnnlower.quantization.graph.parts import Kind, Part, parts_of, result_of
+from xnnlower.quantization.graph.stored import add_buffer, drop_unused_tensors
+from xnnlower.quantization.graph.tidying import set_operands, tidy_module
+from xnnlower.quantization.graph.unread_rows import skip_unread_rows
+from xnnlower.quantization.measuring.grids import Grid, Placement, robust_grid
+from xnnlower.quantization.measuring.interpreter import Samples, results_of, watch
+from xnnlower.quantization.measuring.survey import Survey
+from xnnlower.quantization.rounding import operators
+from xnnlower.quantization.rounding.balancing import balance, links_of
+from xnnlower.quantization.rounding.builder import call_like
+from xnnlower.quantization.rounding.forms import STOCK_OBSERVER, Form, Forms, Step
 from xnnlower.support.report import Progress
 
 Choices = Mapping[Part, str]  # Each part's precision.

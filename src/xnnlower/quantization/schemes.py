@@ -10,10 +10,10 @@ from typing import Any, TypedDict
 from torch import fx
 
 from xnnlower.backend.reading.calls import operator_of
-from xnnlower.quantization.accuracy import Bar, Metric
-from xnnlower.quantization.parts import Kind, Part, result_of
+from xnnlower.quantization.graph.parts import Kind, Part, result_of
+from xnnlower.quantization.measuring.accuracy import Bar, Metric
+from xnnlower.quantization.measuring.grids import origin_of
 from xnnlower.quantization.plans import REFINEMENTS, Plan, checked_refinements
-from xnnlower.quantization.ranges import origin_of
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath
 

@@ -13,7 +13,7 @@ from xnnlower.llm.files import LanguageModel, tokenizer_folder
 from xnnlower.llm.judging import Closeness
 from xnnlower.llm.needs import require_attention_kernels, require_transformers
 from xnnlower.llm.tokenizers import check_folder, install_tokenizer
-from xnnlower.quantization.weights import Layer
+from xnnlower.quantization.searching.widths import Layer
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import Requirements, requirements_of
 from xnnlower.stock.process import StockProcess

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from xnnlower.quantization import operators
-from xnnlower.quantization.conditioning import Basis
-from xnnlower.quantization.linears import add_buffer, weight_of
-from xnnlower.quantization.rounding import Rounded
+from xnnlower.quantization.graph.stored import add_buffer, weight_of
+from xnnlower.quantization.rounding import operators
+from xnnlower.quantization.rounding.conditioning import Basis
+from xnnlower.quantization.rounding.integers import Rounded
 
 
 def replace_linear(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded: Rounded) -> None:

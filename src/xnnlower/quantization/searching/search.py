@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from torch import fx
 
 from xnnlower.backend.reading.calls import operator_of
-from xnnlower.quantization.accuracy import Bar, Results, Score, decibels
-from xnnlower.quantization.ladder import Rung, borders_of, ladder
-from xnnlower.quantization.losses import estimate_losses
-from xnnlower.quantization.parts import PRECISIONS, Kind, Part
+from xnnlower.quantization.graph.parts import PRECISIONS, Kind, Part
+from xnnlower.quantization.measuring.accuracy import Bar, Results, Score, decibels
+from xnnlower.quantization.measuring.interpreter import Samples
 from xnnlower.quantization.quantizer import Choices, Quantizer
-from xnnlower.quantization.running import Samples
+from xnnlower.quantization.searching.ladder import Rung, borders_of, ladder
+from xnnlower.quantization.searching.losses import estimate_losses
 
 _PROBED_SAMPLES = 16
 _MOST_TRIALS = 10

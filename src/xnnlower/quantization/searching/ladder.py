@@ -16,11 +16,11 @@ from scipy.sparse import csgraph
 from torch import fx
 
 from xnnlower.backend.reading.calls import operator_of
-from xnnlower.quantization.losses import Losses
-from xnnlower.quantization.parts import CARRIERS, Part, result_of
-from xnnlower.quantization.prices import prices_for, stored_bytes
+from xnnlower.quantization.graph.parts import CARRIERS, Part, result_of
+from xnnlower.quantization.measuring.grids import origin_of
 from xnnlower.quantization.quantizer import Choices, Quantizer
-from xnnlower.quantization.ranges import origin_of
+from xnnlower.quantization.searching.losses import Losses
+from xnnlower.quantization.searching.prices import prices_for, stored_bytes
 
 # The weight of size when speed is preferred, and the reverse. It decides where the other hardly differs.
 _TIE_BREAKER = 0.03

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from xnnlower.quantization.linears import (
+from xnnlower.quantization.graph.stored import (
     add_buffer,
     drop_unused_tensors,
     operands,

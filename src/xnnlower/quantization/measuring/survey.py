@@ -10,9 +10,9 @@ from torch import fx
 from torch.nn import functional
 
 from xnnlower.backend.reading.calls import arguments_of
-from xnnlower.quantization.observing import row_weights
-from xnnlower.quantization.parts import Kind, Part, result_of
-from xnnlower.quantization.ranges import Histogram
+from xnnlower.quantization.graph.parts import Kind, Part, result_of
+from xnnlower.quantization.measuring.grids import Histogram
+from xnnlower.quantization.measuring.moments import row_weights
 
 # Attention masks hold -10000, -1e9 or -inf. On an 8-bit scale that reaches so far, every other value is zero.
 _MASK_VALUE = -1e4

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from xnnlower.quantization.conditioning import Basis
-from xnnlower.quantization.linears import stored_linears
-from xnnlower.quantization.operators import into_basis, rounded_rows
-from xnnlower.quantization.rounding import round_to_nearest, round_with_correction
-from xnnlower.quantization.siblings import merge_sibling_linears
-from xnnlower.quantization.weights import Allowance, quantize_weights
+from xnnlower.quantization.graph.siblings import merge_sibling_linears
+from xnnlower.quantization.graph.stored import stored_linears
+from xnnlower.quantization.rounding.conditioning import Basis
+from xnnlower.quantization.rounding.integers import round_to_nearest, round_with_correction
+from xnnlower.quantization.rounding.operators import into_basis, rounded_rows
+from xnnlower.quantization.searching.widths import Allowance, quantize_weights
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import no_progress
 

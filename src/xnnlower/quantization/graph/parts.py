@@ -11,8 +11,8 @@ from torch import fx
 
 from xnnlower.backend.reading.calls import arguments_of, module_of, operator_of
 from xnnlower.loading.programs import all_nodes
-from xnnlower.quantization.linears import stored_value
-from xnnlower.quantization.tidying import is_convolution, is_transposed
+from xnnlower.quantization.graph.stored import stored_value
+from xnnlower.quantization.graph.tidying import is_convolution, is_transposed
 
 AVERAGES = ("adaptive_avg_pool2d", "mean")
 CLAMPS = ("relu", "relu6", "hardtanh")

@@ -12,7 +12,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from xnnlower.backend.reading.calls import arguments_of, is_item, operator_of, target_of
 from xnnlower.loading.programs import flat_module
 from xnnlower.loading.state import written_buffers
-from xnnlower.quantization.linears import add_buffer, spell_products_as_linears, stored_value
+from xnnlower.quantization.graph.stored import add_buffer, spell_products_as_linears, stored_value
 
 aten = torch.ops.aten
 

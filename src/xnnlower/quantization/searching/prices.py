@@ -13,8 +13,8 @@ from torch import fx
 
 from xnnlower.backend.reading.calls import arguments_of
 from xnnlower.backend.target import Feature, Target
-from xnnlower.quantization.forms import GROUP_SIZE, computes_in_half
-from xnnlower.quantization.parts import Kind, Part
+from xnnlower.quantization.graph.parts import Kind, Part
+from xnnlower.quantization.rounding.forms import GROUP_SIZE, computes_in_half
 
 _BITS = {"float32": 32, "float16": 16, "static": 8, "dynamic": 8, "int8": 8, "int4": 4}
 _MIXED_CHANNELS = 16

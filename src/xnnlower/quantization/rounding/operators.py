@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torchao.quantization.quant_primitives import MappingType, choose_qparams_affine, dequantize_affine, quantize_affine
 
-from xnnlower.quantization.conditioning import mixed
+from xnnlower.quantization.rounding.conditioning import mixed
 
 decomposed = torch.ops.quantized_decomposed
 _INT8 = -128, 127, torch.int8

@@ -9,9 +9,7 @@ import torch
 from torch import fx
 
 from xnnlower.backend.reading.calls import module_of
-from xnnlower.quantization.accuracy import decibels
-from xnnlower.quantization.conditioning import Basis
-from xnnlower.quantization.linears import (
+from xnnlower.quantization.graph.stored import (
     drop_unused_tensors,
     operands,
     release_weight,
@@ -19,9 +17,11 @@ from xnnlower.quantization.linears import (
     stored_matrix,
     weight_of,
 )
-from xnnlower.quantization.observing import Loss, Sample, input_moments, sensitivities
-from xnnlower.quantization.rewriting import replace_linear, replace_lookup, replace_tied_lookup
-from xnnlower.quantization.rounding import Rounded, round_to_nearest, round_with_correction
+from xnnlower.quantization.measuring.accuracy import decibels
+from xnnlower.quantization.measuring.moments import Loss, Sample, input_moments, sensitivities
+from xnnlower.quantization.rounding.builder import replace_linear, replace_lookup, replace_tied_lookup
+from xnnlower.quantization.rounding.conditioning import Basis
+from xnnlower.quantization.rounding.integers import Rounded, round_to_nearest, round_with_correction
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import Progress
 

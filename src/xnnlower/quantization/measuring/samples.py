@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from xnnlower.loading.models import Model
 from xnnlower.loading.programs import slots_of, with_arrays
-from xnnlower.quantization.running import Samples
+from xnnlower.quantization.measuring.interpreter import Samples
 from xnnlower.support.arrays import Slot, fit, in_slot_order, read_arrays
 from xnnlower.support.errors import ToolError
 

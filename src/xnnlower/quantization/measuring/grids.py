@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from xnnlower.backend.reading.calls import operator_of
-from xnnlower.quantization.parts import AVERAGES, CARRIERS, Part, result_of
+from xnnlower.quantization.graph.parts import AVERAGES, CARRIERS, Part, result_of
 
 _BINS = 512
 # A sample that reaches this many times further than three quarters of them do says nothing of the range.

@@ -12,11 +12,11 @@ from torch import fx
 from torchao.quantization.pt2e.observer import PerChannelMinMaxObserver
 
 from xnnlower.backend.target import Feature, Target
-from xnnlower.quantization import operators
-from xnnlower.quantization.conditioning import Basis
-from xnnlower.quantization.parts import Kind, Part
-from xnnlower.quantization.rounding import Rounded, round_to_nearest, round_with_correction
-from xnnlower.quantization.survey import Moments
+from xnnlower.quantization.graph.parts import Kind, Part
+from xnnlower.quantization.measuring.survey import Moments
+from xnnlower.quantization.rounding import operators
+from xnnlower.quantization.rounding.conditioning import Basis
+from xnnlower.quantization.rounding.integers import Rounded, round_to_nearest, round_with_correction
 
 GROUP_SIZE = 32
 # With these, torchao's observers give the numbers that XNNPACKQuantizer does.

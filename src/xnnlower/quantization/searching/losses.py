@@ -17,10 +17,10 @@ import torch
 from torch import fx
 
 from xnnlower.backend.reading.calls import value_of
-from xnnlower.quantization.parts import Kind, Part, channel_axis
+from xnnlower.quantization.graph.parts import Kind, Part, channel_axis
+from xnnlower.quantization.measuring.grids import Grid
+from xnnlower.quantization.measuring.interpreter import Run, Samples
 from xnnlower.quantization.quantizer import Quantizer
-from xnnlower.quantization.ranges import Grid
-from xnnlower.quantization.running import Run, Samples
 
 _HALF = torch.finfo(torch.float16)
 

@@ -1,0 +1,1 @@
+"""What samples say about a model: its ranges, its moments and its accuracy."""

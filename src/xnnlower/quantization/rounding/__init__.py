@@ -1,0 +1,1 @@
+"""Rounds weights, and puts them into a graph."""

@@ -1,0 +1,1 @@
+"""Chooses the precision of each layer."""
