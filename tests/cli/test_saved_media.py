@@ -6,9 +6,11 @@ import zlib
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from scipy.io import wavfile
 
+from xnnlower import tools
 from xnnlower.support.arrays import Slot, fit, read_arrays, with_folders_listed
 from xnnlower.support.errors import ToolError
 
@@ -168,6 +170,18 @@ def test_folder_follows_links_and_names_what_it_skips(tmp_path):
     found = with_folders_listed(folder, notes := [])
     assert [str(path.relative_to(folder)) for path in found] == ["a.png/c", "b.gif", "f.png", "linked/e.png"]
     assert len(notes) == 1 and notes[0].endswith(": gone.png, labels.txt, loop, pipe.png, up.")
+
+
+@pytest.mark.usefixtures("one_process")
+def test_tools_name_what_they_skip_in_inputs_and_in_calibration_data(tmp_path):
+    for name in ("inputs", "calibration"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}.txt").write_text("labels")
+        np.save(tmp_path / name / "x.npy", np.float32([[1, 2]]))
+    model, pte, inputs = (torch.nn.Linear(2, 2).eval(), torch.ones(1, 2)), tmp_path / "model.pte", tmp_path / "inputs"
+    options = {"inputs": inputs, "calibration": tmp_path / "calibration", "precision": "fp16", "check": False}
+    lowered, ran = " ".join(tools.lower(model, pte, **options).notes), " ".join(tools.run(pte, inputs).notes)
+    assert "inputs.txt" in lowered and "calibration.txt" in lowered and "inputs.txt" in ran
 
 
 def test_folder_without_inputs_says_what_it_holds(tmp_path):

@@ -72,7 +72,8 @@ def prepare(
     models = {name: with_inputs(program, _samples(program, given[name], notes)) for name, program in exported.items()}
     # Calibration data may be read twice.
     data = {
-        name: with_folders_listed(list(each) if isinstance(each, Iterator) else each) for name, each in data.items()
+        name: with_folders_listed(list(each) if isinstance(each, Iterator) else each, notes)
+        for name, each in data.items()
     }
     programs = {name: model.program for name, model in models.items()}
     quantized = None
@@ -96,7 +97,7 @@ def _samples(program: ExportedProgram, inputs: Inputs, notes: list[str]) -> list
     """One set of inputs, or else many, as calibration data holds them."""
     if inputs is None:
         return []
-    inputs, own_notes = with_folders_listed(inputs), list[str]()
+    inputs, own_notes = with_folders_listed(inputs, notes), list[str]()
     try:
         samples = [with_arrays(program, fit(read_arrays(inputs), slots_of(program), own_notes))]
     except ToolError as as_one_set:

@@ -54,7 +54,7 @@ class Signature:
         slots = [
             _slot(name, value) for name, value in zip(self.names, values, strict=True) if isinstance(value, Tensor)
         ]
-        arrays = iter(fit(read_arrays(with_folders_listed(inputs)), slots, notes))
+        arrays = iter(fit(read_arrays(with_folders_listed(inputs, notes)), slots, notes))
         return [next(arrays) if isinstance(value, Tensor) else value for value in values]
 
 

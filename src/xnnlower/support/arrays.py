@@ -43,7 +43,7 @@ class Slot:
         return f"[{', '.join(axes)}]"
 
 
-def with_folders_listed(inputs: Inputs, notes: list[str] | None = None) -> Inputs:
+def with_folders_listed(inputs: Inputs, notes: list[str]) -> Inputs:
     """Each folder is replaced by its arrays, images and sounds."""
     if isinstance(inputs, str | os.PathLike) and os.path.isdir(inputs):
         inputs = [inputs]
@@ -54,7 +54,7 @@ def with_folders_listed(inputs: Inputs, notes: list[str] | None = None) -> Input
         is_folder = isinstance(item, str | os.PathLike) and os.path.isdir(item)
         found, skipped = inputs_in(Path(item)) if is_folder else ([item], [])
         listed += found
-        _note_once([] if notes is None else notes, *skipped)
+        _note_once(notes, *skipped)
     return listed
 
 
