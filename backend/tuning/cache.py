@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import os
 import platform
 import tempfile
 import warnings
@@ -41,9 +40,10 @@ class Cache:
         sections.setdefault(self._section, {})[layer] = timings
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as file:
-                json.dump({"version": VERSION, "machines": sections}, file, indent=1, sort_keys=True)
-            os.replace(file.name, self._path)
+            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+                draft = Path(folder, "draft")
+                draft.write_text(json.dumps({"version": VERSION, "machines": sections}, indent=1, sort_keys=True))
+                draft.replace(self._path)
         except OSError as error:
             self._writable = False
             warnings.warn(f"The tuning cache {self._path} cannot be written: {error}", stacklevel=2)

@@ -32,6 +32,18 @@ def test_signal_does_what_it_would_have_and_leaves_no_draft(tmp_path, name, hand
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"model.pte": content}
 
 
+def test_signal_removes_a_folder_of_drafts(tmp_path):
+    script = """
+import signal
+from xnnlower.support.files import draft_folder
+with draft_folder(".") as drafts:
+    (drafts / "model.pte").touch()
+    signal.raise_signal(signal.SIGTERM)
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -signal.SIGTERM
+    assert not list(tmp_path.iterdir())
+
+
 def test_writing_leaves_the_handlers_as_they_were_on_any_thread(tmp_path):
     def write(name):
         with replacing(tmp_path / name) as file:

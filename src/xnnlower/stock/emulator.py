@@ -3,7 +3,6 @@
 import re
 import shutil
 import sys
-import tempfile
 import zipfile
 from importlib import metadata
 from pathlib import Path
@@ -15,7 +14,7 @@ from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import LLM_KERNELS
 from xnnlower.stock.runner import SOURCE, Runner, compiled, linked_with, run_step
 from xnnlower.support.errors import ToolError
-from xnnlower.support.files import FilePath
+from xnnlower.support.files import FilePath, draft_folder
 from xnnlower.support.report import Progress, no_progress
 
 # QEMU's CPU for each Arm target. `max` has all that the installed QEMU can emulate.
@@ -57,7 +56,7 @@ def unpacked_wheel(version: str, platform: str, progress: Progress = no_progress
     home = platformdirs.user_cache_path("xnnlower", ensure_exists=True) / f"executorch-{version}-{platform}"
     if not home.exists():
         progress(f"Downloading ExecuTorch {version} for {platform}, once")
-        with tempfile.TemporaryDirectory(dir=home.parent) as folder:
+        with draft_folder(home.parent) as folder:
             choice = ["--no-deps", "--only-binary=:all:", "--python-version=3.11", f"--platform={platform}"]
             command = [sys.executable, "-m", "pip", "download", *choice, "-d", folder, f"executorch=={version}"]
             run_step(f"downloading ExecuTorch {version}", command)

@@ -23,7 +23,7 @@ from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.pte_schema import DTYPES
 from xnnlower.stock.process import RuntimeFailure
 from xnnlower.support.errors import ToolError
-from xnnlower.support.files import FilePath
+from xnnlower.support.files import FilePath, draft_folder
 
 SOURCE = Path(__file__).with_name("runner.cpp")
 _LIBRARIES = ("", "_backend_xnnpack", "_kernels_optimized", "_kernels_quantized", "_threadpool")
@@ -97,7 +97,7 @@ def compiled(source: Path, compiler: str, options: Sequence[str], *dependencies:
         digest.update(path.read_bytes())
     result = platformdirs.user_cache_path("xnnlower", ensure_exists=True) / f"{source.stem}-{digest.hexdigest()[:16]}"
     if not result.exists():
-        with tempfile.TemporaryDirectory(dir=result.parent) as folder:
+        with draft_folder(result.parent) as folder:
             run_step(f"compiling {source.name}", [compiler, source, *options, "-o", Path(folder, "built")])
             Path(folder, "built").replace(result)
     return result

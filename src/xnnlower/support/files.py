@@ -54,3 +54,10 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
             raise ToolError(f"can't write {path}: {error.strerror}") from error
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def draft_folder(parent: FilePath) -> Iterator[Path]:
+    """For results that are moved into `parent` once they are whole."""
+    with unwinding_on_termination(), tempfile.TemporaryDirectory(".draft", ".xnnlower-", parent) as folder:
+        yield Path(folder)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 from xnnlower.checking.building import partitioners
@@ -18,7 +17,7 @@ from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import Requirements, requirements_of
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import CheckFailed, ToolError
-from xnnlower.support.files import FilePath, check_writable, replacing
+from xnnlower.support.files import FilePath, check_writable, draft_folder, replacing
 from xnnlower.support.report import Progress, Report, no_progress
 
 _BITS = {"int4": 4, "int8": 8, "none": None}
@@ -65,7 +64,7 @@ def llm(
     notes: list[str] = []
 
     # Beside the output, since the system's temporary folder may be too small for it.
-    with StockProcess() as process, tempfile.TemporaryDirectory(".draft", ".xnnlower-", Path(output).parent) as drafts:
+    with StockProcess() as process, draft_folder(Path(output).parent) as drafts:
         progress("Loading the model")
         require_attention_kernels()
         from xnnlower.llm.exporting import Recipe, export
