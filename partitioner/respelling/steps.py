@@ -11,10 +11,10 @@ from xnnlower.backend.reading.calls import tensors_of
 from xnnlower.backend.reading.stand_ins import SPLITS_AS_SLICES, STAND_INS
 from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import always_delegated, calls_in
-from xnnlower.partitioner.respelling import body_weights, branch_results, complex_numbers, indices
+from xnnlower.partitioner.respelling import body_weights, branch_results, complex_numbers, indices, integer_products
 
 # Each says whether it is needed, and what to decompose first. Its edit returns whether the copy must be traced again.
-_EDITS = (complex_numbers, body_weights, branch_results, indices)
+_EDITS = (complex_numbers, integer_products, body_weights, branch_results, indices)
 
 
 def respelled(program: ExportedProgram, policy: Policy) -> ExportedProgram:

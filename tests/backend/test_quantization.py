@@ -151,3 +151,14 @@ def test_a_bias_keeps_its_digits_beside_a_mask():
         return fake_quantized(torch.nn.functional.linear(mask.float(), weight, bias), 0.01)
 
     check(model, torch.rand(9, 2) > 0.5)
+
+
+def test_torchaos_products_of_integers_run_as_dynamic_linears():
+    settings = [{}, {"act_mapping_type": ao.MappingType.ASYMMETRIC}, {"granularity": ao.PerTensor()}]
+    model = nn.Sequential(*(nn.Linear(128, 128, bias=i != 1) for i in range(len(settings)))).eval()
+    for layer, setting in zip(model, settings, strict=True):
+        ao.quantize_(layer, ao.Int8DynamicActivationInt8WeightConfig(**setting))
+    dynamic, others = [{1: Dim("length", max=9)}], [(torch.randn(1, 9, 128),)]
+    lowered = check(model, torch.randn(1, 3, 128), tolerance=STEPS, dynamic=dynamic, others=others)
+    assert lowered.ops == {"Convert": 3, "FullyConnected": 3}
+    assert (lowered.datatypes("FullyConnected"), lowered.datatypes("FullyConnected", 1)) == ({"QDINT8"}, {"QCINT8"})
