@@ -18,14 +18,14 @@ from xnnlower.partitioner.respelling import fourier
 from xnnlower.partitioner.respelling.fourier import Parts
 
 # By how their names begin. torch spells them with operators that have a rule here.
-DECOMPOSED = ("fft_", "stft")
+DECOMPOSED = ("fft_", "stft", "pad", "where", "masked_fill", "fill", "zero", "ones", "new_")
 
 _SINGLE = (torch.complex64, torch.float32)
 # These only move, repeat or add up the elements of their first operand.
 _ON_EACH_PART = """
 alias chunk clone contiguous cumsum detach expand flatten flip index index_select lift_fresh_copy mT mean movedim narrow
 neg permute repeat reshape roll select slice split split_with_sizes squeeze sum t transpose unbind unflatten unfold
-unsqueeze view _unsafe_view constant_pad_nd zeros_like
+unsqueeze view _unsafe_view zeros_like reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
 """
 # The same, for all their float and complex operands.
 _ON_ALL_OPERANDS = "cat copy select_scatter slice_scatter stack where"
@@ -74,13 +74,13 @@ def _has_rule(node: fx.Node) -> bool:
         return len(given["tensors"]) == 2
     if name == "pow":
         return isinstance(given["exponent"], int | float) and given["exponent"] == 2
-    if name in (*_CASTS, "zeros", "_assert_tensor_metadata"):
+    if name in (*_CASTS, *_FILLS, "_assert_tensor_metadata"):
         return "other" not in given
     if _RULES[name] is _on_all_operands:
         values = [*given.get("tensors", ()), *(given[key] for key in ("x", "other", "src") if key in given)]
         are_tensors = all(isinstance(x, fx.Node) for x in values)
         return are_tensors and value_of(node).is_complex() and all(value_of(x).dtype in _SINGLE for x in values)
-    plain = {"alpha": 1, "value": 0, "rounding_mode": None, "dtype": None}
+    plain = {"alpha": 1, "rounding_mode": None, "dtype": None}
     reinterprets = name == "view" and "size" not in given
     return not reinterprets and all(given.get(key, value) == value for key, value in plain.items())
 
@@ -149,11 +149,31 @@ def _cast(target: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     return (x.real != 0) | (x.imag != 0) if dtype == torch.bool else x.real.to(dtype)
 
 
+def _filled(target: Any, like: Any, value: Any, **_: Any) -> Parts:
+    """`like` is a size or a tensor."""
+    like = like.real if isinstance(like, Parts) else like
+    return Parts(*(target(like, part, dtype=torch.float32) for part in (value.real, value.imag)))
+
+
+def _padded(target: Any, x: Parts, pad: list[int], value: Any = 0) -> Parts:
+    return Parts(target(x.real, pad, value.real), target(x.imag, pad, value.imag))
+
+
+def _magnitude(x: Parts) -> torch.Tensor:
+    return (x.real.square() + x.imag.square()).sqrt()
+
+
+def _direction(x: Parts) -> Parts:
+    size = _magnitude(x)
+    return _quotient(x, torch.where(size == 0, 1, size))
+
+
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda target, *args, **kwargs: function(*args, **kwargs)
 
 
 _CASTS = ("_to_copy", "to")
+_FILLS = ("zeros", "full", "full_like", "scalar_tensor")
 _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_ON_EACH_PART.split(), _on_each_part),
     **dict.fromkeys(_ON_ALL_OPERANDS.split(), _on_all_operands),
@@ -169,11 +189,15 @@ _RULES: dict[str, Callable[..., Any]] = {
     "reciprocal": _plain(lambda x: _quotient(1.0, x)),
     "pow": _plain(lambda x, _: x.times(x)),
     "exp": _plain(lambda x: _polar(x.real.exp(), x.imag)),
-    "abs": _plain(lambda x: (x.real.square() + x.imag.square()).sqrt()),
+    "abs": _plain(_magnitude),
+    "sgn": _plain(_direction),
     "angle": _plain(lambda x: torch.atan2(x.imag, x.real)),
     "real": _plain(lambda x: x.real),
     "imag": _plain(lambda x: x.imag),
     "zeros": _plain(lambda size, **_: Parts.of(torch.zeros(size))),
+    "scalar_tensor": _plain(lambda value, **_: Parts(*map(torch.scalar_tensor, (value.real, value.imag)))),
+    **dict.fromkeys(["full", "full_like"], _filled),
+    "constant_pad_nd": _padded,
     "resolve_conj": _plain(lambda x: x),
     "polar": _plain(_polar),
     "complex": _plain(lambda real, imag: Parts(*torch.broadcast_tensors(real, imag))),

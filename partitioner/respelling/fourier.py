@@ -122,6 +122,10 @@ def _transform(x: Signal, length: int, kept: int, sign: int, scale: float) -> Pa
 
 def _roots(rows: int, columns: int, length: int, sign: int) -> Parts:
     """exp(sign * 2 pi i * row * column / length), with exact zeros."""
-    steps = (torch.arange(rows)[:, None] * torch.arange(columns) % length).double()
-    angles = steps * (sign * math.tau / length)
-    return Parts(*(torch.where(part.abs() < 1e-12, 0, part).float() for part in (angles.cos(), angles.sin())))
+    steps = torch.arange(rows)[:, None] * torch.arange(columns) % length
+    angles = steps.double() * (sign * math.tau / length)
+    # ExecuTorch rounds that factor to float32, so only the integers tell where the zeros are.
+    quarters = 4 * steps % (2 * length)
+    return Parts(
+        torch.where(quarters == length, 0, angles.cos()).float(), torch.where(quarters == 0, 0, angles.sin()).float()
+    )

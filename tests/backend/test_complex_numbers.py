@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import fft, nn
 from torch.export import Dim
+from torch.nn import functional as F
 
 from tests.lowering import Model, check, each, export, lower
 
@@ -85,7 +86,8 @@ def test_stft_of_any_length():
 
 
 def test_the_phase_of_bins_that_are_real():
-    check(lambda x: fft.rfft(x).angle()[:, ::8], torch.randn(20, 16), outside=["atan2"], delegates=2)
+    model = each(*(lambda x, n=n: fft.rfft(x, n).angle()[:, :: n // 2] for n in (16, 64, 100)))
+    check(model, torch.randn(20, 100), outside=["atan2"], delegates=2)
 
 
 def test_a_complex_result_is_left_as_it_is_and_the_program_is_not_changed():
@@ -93,3 +95,30 @@ def test_a_complex_result_is_left_as_it_is_and_the_program_is_not_changed():
     before = str(program)
     assert lower(program, config={"_check_ir_validity": False}).outside == ["aten._fft_r2c.default"]
     assert str(program) == before
+
+
+def test_editing_a_spectrum():
+    def assigned(index, value):
+        def edit(z):
+            z = z.clone()
+            z[..., index] = value
+            return z
+
+        return edit
+
+    edits = [
+        assigned(slice(20, None), 0),
+        assigned(3, 1 - 2j),
+        assigned(slice(0, None, 2), torch.tensor(0.5)),
+        lambda z: assigned(slice(4), z[..., 4:8].abs())(z),
+        lambda z: torch.where(z.abs() > 5, z, 0),
+        lambda z: torch.where(z.real > 0, 2j, z),
+        lambda z: z.masked_fill(z.abs() > 5, 0),
+        lambda z: z.masked_fill(torch.arange(33) > 9, 1 + 1j),
+        lambda z: F.pad(z[..., :20], (0, 13)),
+        lambda z: F.pad(z[..., :20], (3, 10), value=2.0),
+        lambda z: F.pad(z[..., :20], (3, 10), mode="reflect"),
+        lambda z: (z * (torch.arange(33) < 9)).sgn(),
+        lambda z: z + torch.ones_like(z) + z.clone().zero_(),
+    ]
+    check(lambda x: [fft.irfft(edit(fft.rfft(x)), 64) for edit in edits], torch.randn(4, 64))
