@@ -5,12 +5,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
-from xnnlower.backend import operators  # noqa: F401  (registers the configs)
+from xnnlower.backend import insides, operators  # noqa: F401  (registers the configs)
 from xnnlower.backend.context import PLACEMENT, Context
 from xnnlower.backend.frontend.emitter import Emitter
 from xnnlower.backend.ir.graph import Node
@@ -18,13 +17,13 @@ from xnnlower.backend.ir.weights import SMALL
 from xnnlower.backend.output.encoding import Encoded, encode
 from xnnlower.backend.passes.stages import Job, lowered
 from xnnlower.backend.reading.constants import Constants
+from xnnlower.backend.reading.facts import FACTS
 from xnnlower.backend.tuning.measuring import Tuner
 from xnnlower.serialization.blob import write_blob
 from xnnlower.serialization.graph import Inline
 from xnnlower.serialization.requirements import oldest_runtime
 from xnnlower.serialization.verify import verify_for_writing
 
-_ALIGNMENT = 16
 # Folding into shared weights may make the file this much larger.
 _WORTH_FOLDING = 1.05
 
@@ -50,10 +49,7 @@ class XnnlowerBackend(BackendDetails):
 
 
 def _written(encoded: Encoded) -> PreprocessResult:
-    store = NamedDataStore()
-    for key, (data, external_tag) in encoded.named_data.items():
-        store.add_named_data(key, data, _ALIGNMENT, external_tag)
-    return PreprocessResult(write_blob(encoded.graph), encoded.debug_handles, store.get_named_data_store_output())
+    return PreprocessResult(write_blob(encoded.graph), encoded.debug_handles, insides.named_data(encoded.named_data))
 
 
 def _compile_together(programs: list[ExportedProgram], contexts: list[Context]) -> list[Encoded]:
@@ -86,6 +82,7 @@ def _footprint(delegates: list[Encoded]) -> int:
 def compile_program(program: ExportedProgram, context: Context, shared: Collection[int] = ()) -> Encoded:
     """The whole way for one delegate: read the FX graph, run the visitors, rewrite their graph, and encode it."""
     graph, constants = program.graph, Constants(program)
+    insides.check_labels(graph, FACTS)
     inputs = [node for node in graph.find_nodes(op="placeholder") if node not in constants]
     emitter = Emitter(constants, inputs)
     calls = [node for node in graph.nodes if node.op == "call_function"]
@@ -102,23 +99,3 @@ def compile_program(program: ExportedProgram, context: Context, shared: Collecti
         return encoded
 
     return lowered(outputs, Job(context, emitter.inputs, shared, tuner), write)
-
-
-class _BackendId(str):
-    """Spelled as the id that the stock runtime knows, but equal to our class's name.
-
-    ExecuTorch finds a backend by comparing its id with class names, and writes the same id into the file. A second
-    class called XnnpackBackend would collide with the stock one, which loads whenever its quantizer does.
-    """
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BackendId) or other == XnnlowerBackend.__name__
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(XnnlowerBackend.__name__)
-
-
-BACKEND_ID = _BackendId("XnnpackBackend")

@@ -6,13 +6,13 @@ from them, turn contiguous too. A delegate would read those in the order that it
 
 from collections.abc import Container, Sequence
 
-from executorch.exir.tensor import dim_order_from_stride
 from torch import fx
 
 from xnnlower.backend.errors import Unsupported
-from xnnlower.backend.reading.calls import operator_of, tensors_of
+from xnnlower.backend.frontend.boundary import dim_order
+from xnnlower.backend.insides import MADE_CONTIGUOUS
+from xnnlower.backend.reading.calls import tensors_of
 
-_MADE_CONTIGUOUS = ("_adaptive_avg_pool2d", "avg_pool2d", "expand_copy", "mean", "sum")
 _UNSETTLED = Unsupported(
     "it reads a channels_last tensor whose layout ExecuTorch changes later",
     "Export with contiguous inputs and weights.",
@@ -26,13 +26,11 @@ def readers_of_unsettled(nodes: Sequence[fx.Node], claimed: Container[fx.Node]) 
         follows = any(source in unsettled for source in node.all_input_nodes)
         if follows and node in claimed:
             refusals[node] = _UNSETTLED
-        starts = node not in claimed and operator_of(node) in _MADE_CONTIGUOUS and _is_permuted(node.all_input_nodes[0])
+        starts = node not in claimed and node.target in MADE_CONTIGUOUS and _is_permuted(node.all_input_nodes[0])
         if (starts or follows) and _is_permuted(node):
             unsettled.add(node)
     return refusals
 
 
 def _is_permuted(node: fx.Node) -> bool:
-    # A broadcast tensor has strides of 0, and counts as contiguous.
-    strides = (x.stride() for x in tensors_of(node) if not any(isinstance(n, int) and n == 0 for n in x.stride()))
-    return any(list(order := dim_order_from_stride(each)) != sorted(order) for each in strides)
+    return any(order != sorted(order) for order in map(dim_order, tensors_of(node)))

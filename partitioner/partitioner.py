@@ -9,12 +9,12 @@ from typing import Any
 
 import platformdirs
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
-from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
+from xnnlower.backend import preprocess  # noqa: F401  (ExecuTorch finds a backend among those that are defined)
 from xnnlower.backend.context import PLACEMENT, Context, Options, Placement, Stopwatch
-from xnnlower.backend.preprocess import BACKEND_ID
+from xnnlower.backend.insides import BACKEND_ID, partitioning
 from xnnlower.backend.target import Target
 from xnnlower.partitioner.planning import Policy, plan, unknown_modules
 from xnnlower.partitioner.preserving import operators_to_preserve
@@ -22,8 +22,6 @@ from xnnlower.partitioner.report import Refusal
 from xnnlower.partitioner.respelling.steps import respelled
 from xnnlower.partitioner.selection import ConfigPrecisionType, Selection
 from xnnlower.runtime.library import xnnpack
-
-_TAG = "delegation_tag"
 
 
 class XnnpackPartitioner(Partitioner):
@@ -70,7 +68,7 @@ class XnnpackPartitioner(Partitioner):
         self._policy = Policy(context, selection, per_op_mode, force_non_static_weights_for_f32_linear, kept)
         self._verbose, self._progress = verbose, progress or _silently
         self._stopwatch = tune if isinstance(tune, Stopwatch) else None
-        self._previous: weakref.ref[fx.GraphModule] | None = None
+        self._previous: weakref.ref[Any] | None = None
         self.report: list[Refusal] = []
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
@@ -88,26 +86,21 @@ class XnnpackPartitioner(Partitioner):
             tag = f"xnnlower{number}"
             tags[tag] = DelegationSpec(BACKEND_ID, self._policy.context.compile_specs())
             for position, node in enumerate(delegate):
-                node.meta[_TAG], node.meta[PLACEMENT] = (
-                    tag,
-                    Placement(position, self._cache, self._progress, self._stopwatch),
-                )
+                node.meta["delegation_tag"] = tag
+                node.meta[PLACEMENT] = Placement(position, self._cache, self._progress, self._stopwatch)
         refusals = [Refusal.of(node, error) for node, error in decided.refusals.items()]
-        self._record(exported_program.graph_module, refusals)
+        self._record(refusals)
         if not tags:
             first = f" The first of {len(refusals)} refusals is {refusals[0]}." if refusals else ""
             warnings.warn(f"xnnlower delegated nothing.{first}", stacklevel=2)
         return PartitionResult(exported_program, tags)
 
-    def _record(self, module: fx.GraphModule, refusals: list[Refusal]) -> None:
-        # `report` grows over the methods of one program, and starts afresh for the next. ExecuTorch does not say which
-        # of the two a call is, but it removes all tags when a program is done. So each graph gets an empty tag, and
-        # while the previous graph still has it, this is another method of the same program.
-        previous = self._previous() if self._previous else None
-        same_program = previous is not None and _TAG in previous.graph.output_node().meta
-        self.report = (self.report if same_program else []) + refusals
-        module.graph.output_node().meta[_TAG] = ""
-        self._previous = weakref.ref(module)
+    def _record(self, refusals: list[Refusal]) -> None:
+        # `report` grows over the methods of one program, and starts afresh for the next.
+        call = partitioning()
+        is_same_program = call is not None and self._previous is not None and self._previous() is call
+        self.report = (self.report if is_same_program else []) + refusals
+        self._previous = call and weakref.ref(call)
         for refusal in refusals if self._verbose else ():
             print(f"xnnlower: {refusal}", file=sys.stderr)
 

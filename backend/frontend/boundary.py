@@ -28,7 +28,7 @@ _LEAVING = {**WIDENED, **dict.fromkeys([torch.int32, torch.int64], Type(Datatype
 
 def input_tensor(node: fx.Node, position: int) -> Tensor:
     value = value_of(node)
-    shape, groups = nodes.within_rank(shape_of(value)), _memory_groups(value)
+    shape, groups = nodes.within_rank(shape_of(value)), [[axis] for axis in dim_order(value)]
     stored = Node(Virtual.INPUT, (), tuple(shape[axis] for (axis,) in groups), position, type=_input_type(node))
     tensor = Tensor.restored(stored, groups, shape)
     return convert(tensor, FLOAT) if value.dtype in WIDENED else tensor
@@ -38,17 +38,17 @@ def output_node(node: fx.Node, tensor: object) -> Node:
     value = value_of(node)
     if not isinstance(tensor, Tensor) or not (value.dtype in _LEAVING or value.dtype in (torch.int8, torch.uint8)):
         raise Unsupported("its result is read outside the delegate, and cannot leave in that form")
-    stored = tensor.stored(_memory_groups(value))
+    stored = tensor.stored([[axis] for axis in dim_order(value)])
     if value.dtype in _LEAVING:
         return nodes.convert(stored, _LEAVING[value.dtype])
     return stored if stored.type.quantization else nodes.convert(stored, quantized_type(value.dtype))
 
 
-def _memory_groups(value: torch.Tensor) -> list[list[int]]:
-    """The runtime hands a tensor over with its sizes permuted by its dim order."""
+def dim_order(value: torch.Tensor) -> list[int]:
+    """The runtime hands a tensor over with its sizes in this order. A broadcast one counts as contiguous."""
     if 0 in [stride for stride in value.stride() if isinstance(stride, int)]:
-        return [[axis] for axis in range(value.dim())]
-    return [[int(axis)] for axis in dim_order_from_stride(value.stride())]
+        return list(range(value.dim()))
+    return list(map(int, dim_order_from_stride(value.stride())))
 
 
 def _input_type(node: fx.Node) -> Type:

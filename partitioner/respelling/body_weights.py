@@ -3,7 +3,7 @@
 As its operands they would be run-time inputs: no convolution takes those, and a linear packs them at each call.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import fx
@@ -11,11 +11,11 @@ from torch.export import ExportedProgram
 
 from xnnlower.backend.operators.registry import Trait, has_trait
 from xnnlower.backend.reading.bodies import DELEGABLE, bodies_of, passed_on
-from xnnlower.backend.reading.calls import operator_of
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.backend.reading.stand_ins import STORED_WEIGHT, naming
 from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import calls_in, lowers_alone
+from xnnlower.partitioner.state import shared_state
 
 # By how their names begin. Only their decomposed forms have a config, to tell whether they will be delegated.
 DECOMPOSED = ("conv1d", "conv2d", "conv3d", "conv_transpose", "batch_norm", "layer_norm", "group_norm")
@@ -31,23 +31,14 @@ def is_needed(program: ExportedProgram, policy: Policy) -> bool:
 def edit(program: ExportedProgram, policy: Policy) -> bool:
     constants, tensors = policy.constants(program), {**program.constants, **program.state_dict}
     targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target}
-    stored = {x: tensors[targets[x.name]] for x in program.graph.find_nodes(op="placeholder") if x in constants}
-    buffers = {id(tensors[name]) for name in program.graph_signature.buffers}
-
-    def may_move(weight: torch.Tensor, reader: fx.Node) -> bool:
-        # Another method may write a buffer, as it does a cache, and methods cannot be seen from here.
-        is_fixed = id(weight) not in buffers or has_trait(reader, Trait.QUANTIZATION) or "norm" in operator_of(reader)
-        # A stand-in has no kernel, so it is only for readers that are sure to be delegated.
-        return is_fixed and _feeds_only_layers(reader, constants, policy)
-
-    return _move_into_bodies(program.graph_module, stored, constants, may_move)
+    state = shared_state(program, traces=True)
+    fixed = (x for x in program.graph.find_nodes(op="placeholder") if x in constants and x not in state)
+    stored = {x: tensors[targets[x.name]] for x in fixed}
+    return _move_into_bodies(program.graph_module, stored, constants, policy)
 
 
 def _move_into_bodies(
-    module: fx.GraphModule,
-    stored: Mapping[fx.Node, torch.Tensor],
-    constants: Constants,
-    may_move: Callable[[torch.Tensor, fx.Node], bool],
+    module: fx.GraphModule, stored: Mapping[fx.Node, torch.Tensor], constants: Constants, policy: Policy
 ) -> bool:
     has_changed = False
     for node in [node for node in module.graph.nodes if node.target in DELEGABLE]:
@@ -56,8 +47,9 @@ def _move_into_bodies(
         for body, placeholders in zip(bodies, slots, strict=True):
             inner = {slot: stored[x] for slot, x in zip(placeholders, operands, strict=True) if x in stored}
             constants.extend(body.graph, inner)
-            has_changed |= _move_into_bodies(body, inner, constants, may_move)
-            moves = [(slot, reader) for slot in inner for reader in slot.users if may_move(inner[slot], reader)]
+            has_changed |= _move_into_bodies(body, inner, constants, policy)
+            # A stand-in has no kernel, so it is only for readers that are sure to be delegated.
+            moves = [(slot, x) for slot in inner for x in slot.users if _feeds_only_layers(x, constants, policy)]
             for slot, reader in moves:
                 with body.graph.inserting_before(reader):
                     weight = body.graph.call_function(STORED_WEIGHT, naming(inner[slot]))
