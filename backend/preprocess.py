@@ -98,4 +98,4 @@ def compile_program(program: ExportedProgram, context: Context, shared: Collecti
         assert context.target.has_runtime(needed), f"{reason} needs ExecuTorch {needed}"
         return encoded
 
-    return lowered(outputs, Job(context, emitter.inputs, shared, tuner), write)
+    return lowered(outputs, Job(context, emitter.inputs, [*shared, *constants.looked_up_addresses()], tuner), write)

@@ -69,7 +69,7 @@ def _problem(path: Path, calls: list) -> str | None:
         return "does not lower"
     try:
         with StockProcess() as process:
-            results = process.run_in_order(path, [(method, inputs) for method, inputs, *_ in calls])
+            results = process.run_in_order(path, [(method, inputs) for method, inputs, *_ in calls], shares_memory=True)
     except ToolError:
         return "does not run"
     pairs = zip(pytree.tree_leaves(results), (y for *_, expected in calls for y in expected), strict=True)

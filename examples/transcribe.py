@@ -1,4 +1,4 @@
-"""Whisper-tiny from a waveform to text: one file with two methods, which share the decoder's caches.
+"""Whisper-tiny from a waveform to text: one file with two methods, run as Android and iOS run it.
 
 python examples/transcribe.py [speech.wav]    Without a file, espeak-ng speaks a sentence.
 """
@@ -98,12 +98,13 @@ def read_speech(path: Path) -> np.ndarray:
 
 
 def transcribe(path: Path, speech: np.ndarray, prompt: list[int], end: int) -> list[int]:
-    program = stock_runtime.load_program(path)
-    encode, decode = (stock_runtime.LoadedMethod(program, name) for name in ("encode", "decode"))
-    encode(functional.pad(torch.from_numpy(speech), (0, SAMPLES - len(speech)))[None])
+    module = stock_runtime.load_module(path)
+    waveform = functional.pad(torch.from_numpy(speech), (0, SAMPLES - len(speech)))[None]
+    # The buffers that both methods use come after encode's own result, and after decode's own arguments.
+    _, *heard = module.run_method("encode", [waveform])
     tokens = list(prompt)
     for position in range(LONGEST):
-        (logits,) = decode(torch.tensor([[tokens[position]]]), torch.tensor([position]))
+        (logits,) = module.run_method("decode", [torch.tensor([[tokens[position]]]), torch.tensor([position]), *heard])
         if position == len(tokens) - 1:
             tokens.append(int(logits[: end + 1].argmax()))  # Control tokens and timestamps come after `end`.
             if tokens[-1] == end:
@@ -121,12 +122,12 @@ def main() -> int:
         if not sys.argv[1:]:
             subprocess.run(["espeak-ng", "-s", "140", "-w", wave, SENTENCE], check=True)
         speech = read_speech(wave)
-        tools.lower(Transcriber(whisper, processor).methods(), path)
+        report = tools.lower(Transcriber(whisper, processor).methods(), path, state="passed")
         ours = transcribe(path, speech, prompt, tokenizer.eos_token_id)
     features = processor(speech, sampling_rate=RATE, return_tensors="pt").input_features
     (original,) = whisper.generate(features, language="en", task="transcribe", suppress_tokens=[])
     texts = [tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in (ours, original)]
-    print(f"stock runtime: {texts[0]}\ntransformers:  {texts[1]}")
+    print(f"The file has {report.bytes / 1e6:.0f} MB.\nstock runtime: {texts[0]}\ntransformers:  {texts[1]}")
     return texts[0] != texts[1]
 
 

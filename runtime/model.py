@@ -163,7 +163,7 @@ def _check_fully_delegated(method: Method) -> None:
     needs = [name if count == 1 else f"{name} ({count} calls)" for name, count in operators.items()]
     backends = dict.fromkeys(call.delegate.backend for call in method.delegate_calls)
     needs += [f"a delegate of {backend}" for backend in backends if backend != XNNPACK_BACKEND]
-    if ControlFlow() in method.instructions:
+    if any(isinstance(call, ControlFlow) for call in method.instructions):
         needs.append("control flow")
     if needs:
         raise NotDelegatedError(

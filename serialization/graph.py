@@ -289,6 +289,12 @@ class Value:
     constant: Constant | None = None
     quantization: Quantization | None = None
 
+    @property
+    def stored(self) -> list[Constant]:
+        """Its constant, and that of its scales."""
+        parts = self.constant, getattr(self.quantization, "scales", None)
+        return [part for part in parts if isinstance(part, Constant)]
+
 
 @dataclass(frozen=True)
 class Source:

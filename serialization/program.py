@@ -24,11 +24,15 @@ class Tensor:
     dynamism: Dynamism
     data: memoryview | None = field(default=None, repr=False)  # A constant's bytes.
     external_key: str | None = None  # Where a .ptd file keeps a constant's bytes.
+    shared_offset: int | None = field(default=None, repr=False)  # Its place in the memory that methods may share.
+    buffer_name: str = field(default="", repr=False)  # That of a buffer which the model writes, if the file says.
 
 
 @dataclass(frozen=True)
 class OperatorList:
-    """A list value. Only operators outside delegates take one, so its items are not read."""
+    """A list value, which only operators outside delegates take."""
+
+    tensors: tuple[int, ...] = ()  # Indices into the method's values. Lists of numbers are not read.
 
 
 ProgramValue = Tensor | OperatorList | bool | int | float | str | None
@@ -57,6 +61,8 @@ class KernelCall:
 class ControlFlow:
     """A jump or a move, as `cond`, `map` and `scan` leave them."""
 
+    arguments: tuple[int, ...]  # The value that it reads.
+
 
 Instruction = DelegateCall | KernelCall | ControlFlow
 
@@ -72,6 +78,13 @@ class Method:
     @property
     def input_values(self) -> list[ProgramValue]:
         return [self.values[index] for index in self.inputs]
+
+    @property
+    def used_values(self) -> list[ProgramValue]:
+        """Without those that nothing reads or writes, such as the buffers of a module's other methods."""
+        indices = {*self.outputs, *(index for call in self.instructions for index in call.arguments)}
+        indices.update(index for value in self.values if isinstance(value, OperatorList) for index in value.tensors)
+        return [value for index, value in enumerate(self.values) if index in indices]
 
     @property
     def delegate_calls(self) -> list[DelegateCall]:

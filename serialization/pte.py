@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from xnnlower.serialization import pte_schema as schema
+from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.errors import FormatError, require
 from xnnlower.serialization.flatbuffer import Record, decode
+from xnnlower.serialization.graph import Graph
 from xnnlower.serialization.limits import MAX_PROGRAM_RANK
 from xnnlower.serialization.program import (
     CONTEXT_SPEC,
+    XNNPACK_BACKEND,
     ControlFlow,
     Delegate,
     DelegateCall,
@@ -80,6 +83,10 @@ def _open(source: PathOrBytes, identifier: bytes, extension: str) -> memoryview:
     return data
 
 
+def xnnpack_graphs(method: Method) -> list[Graph]:
+    return [read_blob(call.delegate.blob) for call in method.delegate_calls if call.delegate.backend == XNNPACK_BACKEND]
+
+
 def describe(head: bytes) -> str:
     """What a file is, from its first 32 bytes."""
     for offset, signature, kind in _FILE_KINDS:
@@ -127,7 +134,7 @@ def _read_method(plan: Record, program: Record, segments: Sequence[memoryview]) 
         elif tag == schema.DELEGATE_CALL:
             instructions.append(DelegateCall(_at(delegates, call["delegate_index"], "delegate"), checked(call["args"])))
         elif tag in (schema.MOVE_CALL, schema.JUMP_FALSE_CALL):
-            instructions.append(ControlFlow())
+            instructions.append(ControlFlow(checked(tuple(call.values()))))
         else:
             require(tag == schema.FREE_CALL, f"the file has an instruction of unknown kind {tag}")
     return Method(plan["name"] or "", values, checked(plan["inputs"]), checked(plan["outputs"]), tuple(instructions))
@@ -151,6 +158,8 @@ def _read_value(record: Record, plan: Record, program: Record, segments: Sequenc
     if tag in _SCALARS:
         (value,) = fields.values()
         return "" if value is None else _SCALARS[tag](value)
+    if tag in (schema.TENSOR_LIST, schema.OPTIONAL_TENSOR_LIST):
+        return OperatorList(fields["items"])
     return None if tag == schema.NULL_VALUE else OperatorList()
 
 
@@ -164,16 +173,19 @@ def _read_tensor(record: Record, plan: Record, program: Record, segments: Sequen
     dtype, element_size = schema.DTYPES[record["scalar_type"]]
     byte_size = math.prod(sizes) * element_size
     extra, allocation = record["extra_tensor_info"], record["allocation_info"]
-    data = external_key = None
+    data = external_key = shared_offset = None
+    name = (extra and extra["fully_qualified_name"]) or ""
     if allocation is not None:
         # The memory plan repeats what the sizes say, which exposes a damaged size before anything is allocated.
         arena_size = _at(plan["non_const_buffer_sizes"], allocation["memory_id"], "memory arena")
         require(byte_size <= arena_size, f"a tensor of {list(sizes)} does not fit the file's own memory plan")
+        if allocation["memory_id"] == schema.SHARED_ARENA:
+            shared_offset = allocation["memory_offset_low"]
     elif extra is not None and extra["location"] == schema.EXTERNAL_TENSOR:
-        external_key = extra["fully_qualified_name"] or ""
+        external_key, name = name, ""
     elif record["data_buffer_idx"]:
         data = _constant_data(record["data_buffer_idx"], byte_size, program, segments)
-    return Tensor(dtype, sizes, dim_order, Dynamism(record["shape_dynamism"]), data, external_key)
+    return Tensor(dtype, sizes, dim_order, Dynamism(record["shape_dynamism"]), data, external_key, shared_offset, name)
 
 
 def _constant_data(index: int, byte_size: int, program: Record, segments: Sequence[memoryview]) -> memoryview:

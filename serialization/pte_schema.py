@@ -51,6 +51,7 @@ DTYPES = {
 
 EXTERNAL_TENSOR = 1
 INLINE_BLOB = 0
+SHARED_ARENA = 2  # Where ExecuTorch plans the buffers that methods may share.
 
 _TENSOR = Table(
     "Tensor",
@@ -61,7 +62,7 @@ _TENSOR = Table(
         "dim_order": Vector(UBYTE),
         "requires_grad": None,
         "data_buffer_idx": UINT,
-        "allocation_info": Table("AllocationDetails", {"memory_id": UINT}),
+        "allocation_info": Table("AllocationDetails", {"memory_id": UINT, "memory_offset_low": UINT}),
         "layout": None,
         "shape_dynamism": BYTE,
         "extra_tensor_info": Table(
@@ -71,6 +72,7 @@ _TENSOR = Table(
 )
 
 NULL_VALUE, INT_VALUE, BOOL_VALUE, DOUBLE_VALUE, TENSOR_VALUE, STRING_VALUE = range(1, 7)
+TENSOR_LIST, OPTIONAL_TENSOR_LIST = 10, 11
 _VALUE = Union(
     "KernelTypes",
     {
@@ -80,6 +82,8 @@ _VALUE = Union(
         DOUBLE_VALUE: Table("Double", {"double_val": DOUBLE}),
         TENSOR_VALUE: _TENSOR,
         STRING_VALUE: Table("String", {"string_val": String()}),
+        TENSOR_LIST: Table("TensorList", {"items": Vector(INT)}),
+        OPTIONAL_TENSOR_LIST: Table("OptionalTensorList", {"items": Vector(INT)}),
     },
 )
 
@@ -89,6 +93,8 @@ _INSTRUCTION = Union(
     {
         KERNEL_CALL: Table("KernelCall", {"op_index": INT, "args": Vector(INT)}),
         DELEGATE_CALL: Table("DelegateCall", {"delegate_index": INT, "args": Vector(INT)}),
+        MOVE_CALL: Table("MoveCall", {"move_from": INT}),
+        JUMP_FALSE_CALL: Table("JumpFalseCall", {"cond_value_index": INT}),
     },
 )
 

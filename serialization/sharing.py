@@ -6,6 +6,7 @@ a segment by its offset and size alone, so that one can point into the constants
 
 from __future__ import annotations
 
+import math
 import struct
 
 from flatbuffers import number_types
@@ -18,8 +19,7 @@ from xnnlower.serialization.flatbuffer import decode
 _HEADER = struct.Struct("<8x4sIQQQ")
 _UINT64 = struct.Struct("<Q")
 _SMALLEST = 1024
-# A page on any phone. Closing a gap by a multiple of it keeps every later segment as aligned as it was.
-_PAGE = 16384
+_PAGE = 16384  # On any phone. No segment asks for more alignment.
 _FIRST_FIELD = 4  # Where a vtable's entries start.
 
 
@@ -32,6 +32,8 @@ def share_constants_with_delegates(pte: bytes) -> list[bytes | memoryview]:
         return [data]
     segments = [(entry["offset"], entry["size"]) for entry in program["segments"]]
     first, length = segments[program["constant_segment"]["segment_index"]]
+    if not length:
+        return [data]
     starts = [first + offset for offset in program["constant_segment"]["offsets"]]
     named = {entry["segment_index"] for entry in program["named_data"]}
 
@@ -40,6 +42,8 @@ def share_constants_with_delegates(pte: bytes) -> list[bytes | memoryview]:
         fitting = (start for start in starts if start + size <= first + length)
         return next((start for start in fitting if data[base + start :][:size] == content), None)
 
+    # Closing a gap by a multiple of this keeps every later segment as aligned as all of them were.
+    alignment = math.gcd(_PAGE, *(offset for offset, _ in segments))
     head, pieces, kept_from, removed = bytearray(data[:base]), [], 0, 0
     for index, (offset, size) in sorted(enumerate(segments), key=lambda entry: entry[1]):
         if offset < first + length or not size:
@@ -47,7 +51,8 @@ def share_constants_with_delegates(pte: bytes) -> list[bytes | memoryview]:
         start = twin(offset, size) if index in named and size >= _SMALLEST else None
         _UINT64.pack_into(head, _offset_field(head, index), offset - removed if start is None else start)
         if start is not None:
-            gap = size // _PAGE * _PAGE
+            starts = [other for other in starts if other != start]  # The weight cache tells keys apart by address.
+            gap = size // alignment * alignment
             pieces.append(data[base + kept_from : base + offset])
             kept_from, removed = offset + gap, removed + gap
     _UINT64.pack_into(head, _HEADER.size - _UINT64.size, total - removed)

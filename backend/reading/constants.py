@@ -19,6 +19,10 @@ from xnnlower.backend.reading.stand_ins import STORED_WEIGHT
 
 aten = torch.ops.aten
 
+# Marks on a weight. ExecuTorch's `delegate_external_constants_pass` sets the first, to the name of a .ptd file.
+EXTERNAL_TAG = "delegate_constant_tag"
+LOOKED_UP = "xnnlower_looked_up"  # The file stores it for a lookup anyway, so folding into it would store it twice.
+
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _PURE_NAMESPACES = ("aten", "prims", "dim_order_ops", "quantized_decomposed", "torchao")
 # As views, these neither copy weights nor fill out a broadcast.
@@ -90,8 +94,11 @@ class Constants:
 
     def external_tag(self, node: fx.Node) -> str | None:
         """The .ptd file that the user chose for the node, or for a weight that it is computed from."""
-        tags = ((step.meta.get("custom") or {}).get("delegate_constant_tag") for step in self._steps(node, all=True))
+        tags = (marks_of(step).get(EXTERNAL_TAG) for step in self._steps(node, all=True))
         return next((tag for tag in tags if tag is not None), None)
+
+    def looked_up_addresses(self) -> list[int]:
+        return [value.data_ptr() for node, value in self._values.items() if marks_of(node).get(LOOKED_UP)]
 
     def _stored(self, node: fx.Node) -> Any:
         value = self._values[node]
@@ -110,6 +117,10 @@ class Constants:
                 found |= fresh
                 pending += fresh
         return sorted(found)
+
+
+def marks_of(node: fx.Node) -> Mapping[str, Any]:
+    return node.meta.get("custom") or {}
 
 
 def _is_foldable(node: fx.Node) -> bool:

@@ -18,6 +18,7 @@ from xnnlower import tools
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import requirements_of
 from xnnlower.stock import runtime as stock_runtime
+from xnnlower.stock.bundle import Bundle
 from xnnlower.stock.process import RuntimeFailure
 from xnnlower.stock.runner import Runner
 
@@ -128,3 +129,27 @@ def test_operators_for_language_models_are_no_missing_kernels(tmp_path):
     model = Model(lambda q: torch.ops.llama.custom_sdpa(q.tanh(), q, q, 0, None, 0.0, True))
     report = tools.lower((model, torch.randn(1, 3, 2, 8)), tmp_path / "out.pte")
     assert report.verification.passed and "kernels_llm" in report.explanation.requirements.ios
+
+
+@pytest.fixture(scope="module")
+def stateful(tmp_path_factory):
+    """A cache of zeros that the file does not store, and weights in a .ptd."""
+
+    def step(m, x):
+        m.cache.copy_(torch.cat([m.cache[1:], m.layer(x)]))
+        return m.cache.sum(0)
+
+    model, folder = Model(step, layer=nn.Linear(64, 64)).requires_grad_(False), tmp_path_factory.mktemp("state")
+    model.register_buffer("cache", torch.zeros(512, 64))
+    samples = [(torch.randn(1, 64),) for _ in range(3)]
+    report = tools.lower((model.eval(), samples[0]), folder / "m.pte", data=folder / "m.ptd", runtime="1.0")
+    assert report.bytes < 8000
+    return Bundle.of(folder / "m.pte", [folder / "m.ptd"]), eager_calls(model, samples)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_state_starts_as_zeros_in_memory_that_the_app_brings(stateful, release):
+    file, calls = stateful
+    outcome = runner_of(release).calls(file, [[x.numpy() for x in sample] for sample, *_ in calls], loader="dirty")
+    for (result,), (_, expected, _) in zip(outcome.results, calls, strict=True):
+        torch.testing.assert_close(torch.from_numpy(result), expected)

@@ -10,20 +10,22 @@ from torch import fx
 
 from xnnlower.backend.ir.layers import MOST_DEPTHWISE_TAPS
 from xnnlower.backend.reading.calls import module_of, operator_of
+from xnnlower.checking.ceilings import LEAST_SQNR, ruin_warning
 from xnnlower.checking.coverage import Explanation
-from xnnlower.checking.quantizing import Quantized, QuantizedMethod, float_results, runtime_results
+from xnnlower.checking.preparing import Prepared
+from xnnlower.checking.quantizing import QuantizedMethod, float_results, runtime_results
 from xnnlower.quantization.graph.parts import AVERAGES, CARRIERS, Kind, Part
 from xnnlower.quantization.measuring.accuracy import OutputAccuracy, decibels, output_accuracy
 from xnnlower.quantization.searching.ladder import borders_of
 from xnnlower.quantization.searching.losses import estimate_losses
-from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.graph import WEIGHTED, Graph
-from xnnlower.serialization.program import XNNPACK_BACKEND
-from xnnlower.serialization.pte import read_pte
+from xnnlower.serialization.pte import read_pte, xnnpack_graphs
+from xnnlower.stock.bundle import Bundle
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.report import Progress
 
 _PROBED_SAMPLES = 4
+_ADVICE = "--quantize auto keeps such layers more precise."
 _KEEP_CLASSES = (*CARRIERS, *AVERAGES, "softmax", "_softmax", "log_softmax", "_log_softmax", "sigmoid", "select")
 
 
@@ -50,27 +52,47 @@ class Accuracy:
 
 
 def assess(
-    quantized: Quantized, pte: bytes, explanation: Explanation, process: StockProcess | None, progress: Progress
-) -> Accuracy:
-    outputs, scores, layers = list[OutputAccuracy](), {}, list[LayerLoss]()
-    bar, file = quantized.request.bar, read_pte(pte)
+    prepared: Prepared,
+    bundle: Bundle,
+    explanation: Explanation | None,
+    process: StockProcess | None,
+    progress: Progress,
+) -> tuple[Accuracy, list[str]]:
+    """Also returns a warning for each method that quantizing has ruined. Without `process`, that is judged in eager."""
+    quantized = prepared.quantized
+    assert quantized is not None
+    outputs, scores, layers, warnings = list[OutputAccuracy](), {}, list[LayerLoss](), []
+    bar, file = quantized.request.bar, read_pte(bundle.pte)
     for name, method in quantized.methods.items():
+        progress("Measuring accuracy")
+        expected = float_results(method.quantizer.program, method.data.judged)
+        # Samples of shared state can't be put into the file, so eager stands in for it.
+        takes_samples = method.quantizer.program is prepared.models[name].program
+        if process and takes_samples:
+            results = runtime_results(process, bundle, name, method.program, method.data.judged)
+        else:
+            results = float_results(method.program, method.data.judged)
+        measured = [
+            output_accuracy(name, number, results, expected, has_classes)
+            for number, has_classes in enumerate(_outputs_with_classes(method))
+            if hasattr(expected[0][number], "shape")
+        ]
         if process:
-            progress("Measuring accuracy")
-            expected = float_results(method.quantizer.program, method.data.judged)
-            results = runtime_results(process, pte, name, method.program, method.data.judged)
-            for number, has_classes in enumerate(_outputs_with_classes(method)):
-                if hasattr(expected[0][number], "shape"):
-                    outputs.append(output_accuracy(name, number, results, expected, has_classes))
+            outputs += measured
             if bar and (score := bar.judge(results, expected).metric) is not None:
                 scores[name] = score
-        delegates = (call.delegate for call in file.methods[name].delegate_calls)
-        graphs = [read_blob(delegate.blob) for delegate in delegates if delegate.backend == XNNPACK_BACKEND]
-        losses = _losses(method) if process or method.losses else {}
-        layers += _layers(name, method, losses, dict(_widened(method, graphs, explanation)))
+        worst = min(measured, key=lambda output: output.sqnr, default=None)
+        is_ruined = worst is not None and worst.sqnr < LEAST_SQNR
+        losses = _losses(method) if process or method.losses or is_ruined else {}
+        layers += _layers(name, method, losses, dict(_widened(method, xnnpack_graphs(file.methods[name]), explanation)))
+        if worst and is_ruined:
+            culprits = [part.name for part in sorted(losses, key=lambda part: -losses[part])]
+            advice = "Ask --quantize auto for a higher --min-sqnr." if bar else _ADVICE
+            warnings.append(ruin_warning(f"output {worst.output} of {name}", worst.sqnr, culprits, advice))
     data = [method.data for method in quantized.methods.values()]
     layers.sort(key=lambda layer: -(layer.share or 0))
-    return Accuracy(sum(len(x.judged) for x in data), data[0].origin, outputs, scores, layers, quantized.plan.as_json())
+    samples = sum(len(each.judged) for each in data)
+    return Accuracy(samples, data[0].origin, outputs, scores, layers, quantized.plan.as_json()), warnings
 
 
 def _outputs_with_classes(method: QuantizedMethod) -> Iterator[bool]:
@@ -111,7 +133,9 @@ def _layers(
             yield LayerLoss(name, part.name, part.kind, asked, "float32" if reason else asked, reason, sqnr, share)
 
 
-def _widened(method: QuantizedMethod, graphs: list[Graph], explanation: Explanation) -> Iterator[tuple[Part, str]]:
+def _widened(
+    method: QuantizedMethod, graphs: list[Graph], explanation: Explanation | None
+) -> Iterator[tuple[Part, str]]:
     """The layers that were quantized, and that the file computes in float all the same, each with the reason."""
     integer_modules, float_filters = set(), collections.defaultdict(set)
     for graph in graphs:
@@ -121,7 +145,9 @@ def _widened(method: QuantizedMethod, graphs: list[Graph], explanation: Explanat
                 integer_modules.add(graph.source_of(node).module)
             else:
                 float_filters[graph.source_of(node).module].add(math.prod(weight.dims))
-    refused = {node.module: group.reason for group in explanation.refusals for node in group.nodes}
+    refused = {
+        node.module: group.reason for group in (explanation.refusals if explanation else ()) for node in group.nodes
+    }
     for part, precision in method.choices.items():
         module = module_of(part.nodes[0])
         if not part.is_layer or precision.startswith("float"):

@@ -6,20 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch.export import ExportedProgram
 
 from xnnlower.backend.reading.calls import tensors_of
+from xnnlower.checking import ceilings
+from xnnlower.checking.ceilings import Allowance
 from xnnlower.loading.programs import all_nodes, is_quantized
 from xnnlower.loading.sizes import shapes_of
 from xnnlower.runtime.accuracy import relative_error
+from xnnlower.stock.bundle import Runnable
 from xnnlower.stock.process import RuntimeFailure, StockProcess
 from xnnlower.stock.runner import Runner
-from xnnlower.support.files import FilePath
-
-_QUANTIZED_TOLERANCE = 5e-2
-MIXED_TOLERANCE = 3e-2  # Arm sums in float16, and eager does not even round to it.
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,20 +33,26 @@ class Check:
     call: int = 0  # Its number in a series of calls that checks state. 0 is a call on a fresh load.
 
 
-def default_tolerance(program: ExportedProgram, precision: str = "fp32") -> float:
+def default_tolerance(program: ExportedProgram, precision: str = "fp32") -> Allowance:
     """That of the coarsest arithmetic in the program."""
-    return _QUANTIZED_TOLERANCE if is_quantized(program) else float_tolerance(program, precision)
+    if is_quantized(program):
+        return Allowance("quantized", "a quantized value may round the other way than in eager", ceilings.QUANTIZED)
+    return float_tolerance(program, precision)
 
 
-def float_tolerance(program: ExportedProgram, precision: str) -> float:
+def float_tolerance(program: ExportedProgram, precision: str) -> Allowance:
     dtypes = {tensor.dtype for node in all_nodes(program.graph_module) for tensor in tensors_of(node)}
-    least = MIXED_TOLERANCE if precision == "fp16" else TOLERANCES[torch.float32]
-    return max([least, *(TOLERANCES.get(dtype, 0.0) for dtype in dtypes)])
+    limits = {
+        str(dtype).removeprefix("torch."): ceilings.BY_DTYPE[dtype] for dtype in dtypes & ceilings.BY_DTYPE.keys()
+    }
+    limits |= {"float32": ceilings.PLAIN} | ({"mixed float16": ceilings.MIXED} if precision == "fp16" else {})
+    name = max(limits, key=limits.__getitem__)
+    return Allowance(name, f"the model computes in {name}", limits[name])
 
 
 def check(
     process: StockProcess | Runner,
-    pte: FilePath | bytes,
+    pte: Runnable,
     arguments: Sequence[Any],
     expected: Sequence[Any],
     tolerance: float,

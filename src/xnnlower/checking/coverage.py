@@ -18,13 +18,14 @@ from torchgen.model import SchemaKind
 
 from xnnlower.backend.reading.calls import name_of, target_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.checking.building import to_bytes, to_edge
+from xnnlower.checking.building import to_bundle, to_edge
 from xnnlower.loading.programs import all_nodes
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.partitioner.report import Refusal
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import LLM_KERNELS, Requirements, requirements_of
 from xnnlower.stock import runtime as stock_runtime
+from xnnlower.stock.bundle import Bundle
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import Report
 
@@ -64,10 +65,13 @@ class Explanation(Report):
 
 
 def lower_and_explain(
-    programs: Mapping[str, ExportedProgram], partitioner: XnnpackPartitioner, notes: list[str]
-) -> tuple[bytes | None, Explanation]:
-    """There are no bytes if an operator lacks even the schema that a kernel would have."""
-    edge = to_edge(programs, partitioner)
+    programs: Mapping[str, ExportedProgram],
+    partitioner: XnnpackPartitioner,
+    notes: list[str],
+    constant_methods: Mapping[str, Any] | None = None,
+) -> tuple[Bundle | None, Explanation]:
+    """There is no file if an operator lacks even the schema that a kernel would have."""
+    edge = to_edge(programs, partitioner, constant_methods)
     modules = [edge.exported_program(name).graph_module for name in programs]
     delegates = [part for module in modules for part in module.modules() if isinstance(part, LoweredBackendModule)]
     inside = [_operators(all_nodes(delegate.original_module.graph_module)) for delegate in delegates]
@@ -78,8 +82,8 @@ def lower_and_explain(
     delegated_flops = sum(map(_flops, computed))
     outside = [node for module in modules for node in _operators(all_nodes(module))]
     shares = _time_shares(outside, computed, delegated_flops)
-    pte, missing = _bytes_and_missing_kernels(edge, outside)
-    return pte, Explanation(
+    bundle, missing = _bundle_and_missing_kernels(edge, outside)
+    return bundle, Explanation(
         delegates=len(delegates),
         operators=sum(map(len, inside)) + len(outside),
         delegated_operators=sum(map(len, inside)),
@@ -87,7 +91,7 @@ def lower_and_explain(
         delegated_flops=delegated_flops,
         refusals=_grouped(partitioner.report, missing, shares),
         missing_kernels=missing,
-        requirements=None if pte is None else requirements_of(read_pte(pte)),
+        requirements=bundle and requirements_of(read_pte(bundle.pte)),
         notes=notes,
     )
 
@@ -127,19 +131,19 @@ def _without_data(value: Any) -> Any:
     return optimization_hint(value, fallback=1) if isinstance(value, torch.SymInt) else value
 
 
-def _bytes_and_missing_kernels(edge: EdgeProgramManager, outside: list[fx.Node]) -> tuple[bytes | None, list[str]]:
+def _bundle_and_missing_kernels(edge: EdgeProgramManager, outside: list[fx.Node]) -> tuple[Bundle | None, list[str]]:
     without_schema = sorted(
         {target._schema.name for target in map(target_of, outside) if target and _lacks_out_variant(target)}
     )
     try:
-        pte = to_bytes(edge)
+        bundle = to_bundle(edge)
     except ToolError:
         # Only now do they count, since ExecuTorch replaces some such operators as it writes.
         if not without_schema:
             raise
         return None, without_schema
-    operators = {name for method in read_pte(pte).methods.values() for name in method.operators}
-    return pte, sorted(name for name in operators - stock_runtime.kernel_names() if not name.startswith(LLM_KERNELS))
+    operators = {name for method in read_pte(bundle.pte).methods.values() for name in method.operators}
+    return bundle, sorted(name for name in operators - stock_runtime.kernel_names() if not name.startswith(LLM_KERNELS))
 
 
 def _lacks_out_variant(target: torch._ops.OpOverload) -> bool:

@@ -8,15 +8,20 @@ from typing import TYPE_CHECKING, Any
 from torch.export import ExportedProgram
 
 from xnnlower.backend.target import Target
-from xnnlower.checking.building import partitioners
+from xnnlower.checking.building import partitioners, to_bytes, to_edge
 from xnnlower.checking.coverage import Explanation, lower_and_explain
 from xnnlower.checking.float16 import check_module_names, fragile_modules
 from xnnlower.loading.models import Model, ModelSource, for_each_method, load_programs, with_inputs
+from xnnlower.loading.passing import PassedState
 from xnnlower.loading.programs import slots_of, with_arrays
+from xnnlower.loading.pte_files import INITIAL_STATE_METHOD, state_names_method
 from xnnlower.loading.state import shared_buffers
+from xnnlower.loading.tags import with_storage_marks
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.quantization.measuring.samples import calibration_samples
 from xnnlower.quantization.schemes import QuantizationOptions, request_of
+from xnnlower.serialization.requirements import sharing_advice
+from xnnlower.stock.bundle import Bundle
 from xnnlower.support.arrays import Inputs, fit, read_arrays, with_folders_listed
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.report import Progress
@@ -33,14 +38,18 @@ class Prepared:
     precision: str
     new_partitioner: Callable[..., XnnpackPartitioner]  # Each lowering takes a new one.
     notes: list[str]
+    constant_methods: Mapping[str, Any]
 
-    def lowered(self) -> tuple[bytes | None, Explanation]:
+    def lowered(self) -> tuple[Bundle | None, Explanation]:
         """A search has lowered a model of one method already."""
         if self.quantized and len(self.programs) == 1:
-            (method,) = self.quantized.methods.values()
-            if method.lowered:
+            (method,), (program,) = self.quantized.methods.values(), self.programs.values()
+            if method.lowered and method.program is program:
                 return method.lowered
-        return lower_and_explain(self.programs, self.new_partitioner(), self.notes)
+        return lower_and_explain(self.programs, self.new_partitioner(), self.notes, self.constant_methods)
+
+    def fresh(self) -> bytes:
+        return to_bytes(to_edge(self.programs, self.new_partitioner(), self.constant_methods))
 
 
 def prepare(
@@ -51,6 +60,8 @@ def prepare(
     calibration: Any,
     progress: Progress,
     quantization: QuantizationOptions,
+    state: str = "shared",
+    data_tag: str | None = None,
     **options: Any,
 ) -> Prepared:
     """`options` are the partitioner's."""
@@ -63,18 +74,24 @@ def prepare(
     kept = [options["keep_float32"]] if isinstance(options["keep_float32"], str) else list(options["keep_float32"])
     if kept and precision != "fp16":
         raise ToolError("--keep-float32 needs --precision fp16")
+    if state not in ("shared", "passed"):
+        raise ToolError(f"state must be shared or passed, not {state!r}")
     notes: list[str] = []
     progress("Loading the model")
-    exported = load_programs(source, method, inputs, notes)
-    if shared := shared_buffers(exported):
-        notes.append(f"The methods share the buffers {', '.join(shared)}, so the app must load them on shared memory.")
-    given, data = for_each_method(inputs, exported, "--inputs"), for_each_method(calibration, exported, "--calibration")
-    models = {name: with_inputs(program, _samples(program, given[name], notes)) for name, program in exported.items()}
+    exported = load_programs(source, method, inputs, notes, with_others=state == "passed")
+    wanted = [method] if method else list(exported)
+    given, data = for_each_method(inputs, wanted, "--inputs"), for_each_method(calibration, wanted, "--calibration")
+    originals = {name: with_inputs(each, _samples(each, given.get(name), notes)) for name, each in exported.items()}
     # Calibration data may be read twice.
-    data = {
-        name: with_folders_listed(list(each) if isinstance(each, Iterator) else each, notes)
-        for name, each in data.items()
-    }
+    data = {name: list(each) if isinstance(each, Iterator) else each for name, each in data.items()}
+    data = {name: with_folders_listed(each, notes) for name, each in data.items()}
+    models, passing, shared = originals, None, shared_buffers(exported)
+    # As an argument, what another method writes is never taken for a weight, and its samples are real.
+    if shared and (state == "passed" or request or precision == "fp16"):
+        passing = PassedState(originals, shared)
+        data |= _with_state(passing, originals, data, notes)
+        models = passing.models()
+    models = {name: models[name] for name in wanted}
     programs = {name: model.program for name, model in models.items()}
     quantized = None
     if request:
@@ -90,7 +107,34 @@ def prepare(
             with failing_as("the model fails on its inputs in eager PyTorch"):
                 kept = fragile_modules(programs[name], samples, kept, notes, progress)
         new_partitioner = functools.partial(new_partitioner, keep_float32=kept)
-    return Prepared(models, programs, quantized, precision, new_partitioner, notes)
+    if passing and state == "shared":
+        programs = {
+            name: originals[name].program if program is models[name].program else passing.with_buffers(name, program)
+            for name, program in programs.items()
+        }
+        models = originals
+    programs = with_storage_marks(programs, exported, data_tag)
+    constant_methods = {}
+    if passing and state == "passed":
+        if INITIAL_STATE_METHOD in exported:
+            raise ToolError(f"--state passed adds a method {INITIAL_STATE_METHOD}, so rename the model's own")
+        if passing.result_names(INITIAL_STATE_METHOD):
+            models[INITIAL_STATE_METHOD] = passing.initial()
+            programs[INITIAL_STATE_METHOD] = models[INITIAL_STATE_METHOD].program
+        constant_methods = {state_names_method(name): passing.result_names(name) for name in programs}
+    elif shared:
+        notes.append(sharing_advice(shared))
+    elif state == "passed":
+        notes.append("No two methods share a buffer that one of them writes, so there is no state to pass.")
+    return Prepared(models, programs, quantized, precision, new_partitioner, notes, constant_methods)
+
+
+def _with_state(
+    passing: PassedState, models: Mapping[str, Model], data: Mapping[str, Any], notes: list[str]
+) -> dict[str, Any]:
+    given = {name: calibration_samples(models[name].program, x, notes) for name, x in data.items() if x is not None}
+    samples = passing.with_state(given) if given else {}
+    return {name: [[x for x in sample if hasattr(x, "shape")] for sample in samples[name]] for name in given}
 
 
 def _samples(program: ExportedProgram, inputs: Inputs, notes: list[str]) -> list[list[Any]]:

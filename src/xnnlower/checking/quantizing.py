@@ -25,6 +25,7 @@ from xnnlower.quantization.quantizer import Choices, Quantizer
 from xnnlower.quantization.schemes import Request, fixed_precisions
 from xnnlower.quantization.searching.losses import Losses
 from xnnlower.quantization.searching.search import Search, options_of
+from xnnlower.stock.bundle import Bundle, Runnable
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import CheckFailed, ToolError, failing_as
 from xnnlower.support.report import Progress, Report
@@ -41,7 +42,7 @@ class QuantizedMethod:
     choices: Choices  # What was asked, or float32 where a part refused it.
     # What a search leaves behind.
     losses: Losses | None = None
-    lowered: tuple[bytes | None, Explanation] | None = None
+    lowered: tuple[Bundle | None, Explanation] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +94,7 @@ def quantize_methods(
 
 
 def runtime_results(
-    process: StockProcess, pte: bytes, method: str, program: ExportedProgram, samples: Samples
+    process: StockProcess, pte: Runnable, method: str, program: ExportedProgram, samples: Samples
 ) -> Results:
     """Each sample meets the model's initial state."""
     count = len(program.graph_signature.user_outputs)

@@ -9,11 +9,11 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from xnnlower.backend.reading.calls import target_of
+from xnnlower.checking.ceilings import MAGNIFIED_ROUNDING
 from xnnlower.checking.comparing import compare
 from xnnlower.loading.programs import as_tensors, flat_module
 from xnnlower.support.tensors import to_numpy
 
-MOST_EXCUSED = 1e-3
 _STEPS_PER_SUM = 16  # A sum of n terms in another order is off by about sqrt(n) / 2 steps, and layers sum a thousand.
 
 
@@ -38,4 +38,4 @@ def rounding_allowance(program: ExportedProgram, arguments: Sequence[Any], expec
     results = _Jittering(flat_module(program)).run(*as_tensors(program, arguments))
     drift, _ = compare([to_numpy(result) for result in pytree.tree_leaves(results)], expected, 0.0)
     # A larger drift comes from a step function, which our lowerings keep exact.
-    return min(_STEPS_PER_SUM * drift, MOST_EXCUSED) if drift < MOST_EXCUSED else 0.0
+    return min(_STEPS_PER_SUM * drift, MAGNIFIED_ROUNDING) if drift < MAGNIFIED_ROUNDING else 0.0

@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from xnnlower.checking.ceilings import Allowance
 from xnnlower.checking.comparing import Check, compare
 from xnnlower.checking.preparing import Prepared
 from xnnlower.loading.programs import as_tensors, flat_module
 from xnnlower.loading.sizes import shapes_of
 from xnnlower.loading.state import written_buffers
+from xnnlower.serialization.pte import read_pte
+from xnnlower.serialization.requirements import shared_state
+from xnnlower.stock.bundle import Bundle
 from xnnlower.stock.process import RuntimeFailure, StockProcess
 from xnnlower.support.errors import one_line
-from xnnlower.support.files import FilePath
 from xnnlower.support.tensors import to_numpy
 
 _ROUNDS = 3
@@ -30,7 +33,11 @@ class _Call:
 
 
 def check_sequence(
-    prepared: Prepared, pte: FilePath | bytes, tolerances: Mapping[str, float], process: StockProcess
+    prepared: Prepared,
+    bundle: Bundle,
+    tolerances: Mapping[str, float],
+    process: StockProcess,
+    allowances: list[Allowance],
 ) -> list[Check]:
     """Each method in its order, for a few rounds, on one load. Empty for a model without state."""
     if not any(map(written_buffers, prepared.programs.values())):
@@ -42,10 +49,13 @@ def check_sequence(
         except Exception as error:  # Such as a position beyond the cache.
             failure = error
     else:
-        prepared.notes.append(f"State was not checked, since eager fails on a later call ({one_line(failure)}).")
+        allowances.append(Allowance("state unchecked", f"eager fails on a later call ({one_line(failure)})"))
         return []
+    if shares_memory := bool(shared_state(read_pte(bundle.pte))):
+        reason = "the series of calls ran with share_memory_arenas, without which the file is wrong"
+        allowances.append(Allowance("shared memory", reason))
     try:
-        results = process.run_in_order(pte, [(call.method, call.arguments) for call in calls])
+        results = process.run_in_order(bundle, [(call.method, call.arguments) for call in calls], shares_memory)
     except RuntimeFailure as error:
         return [Check((), math.inf, f"in a series of calls, {error}", call=1)]
     checks = []

@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from xnnlower.checking.building import to_bytes, to_edge
+from xnnlower.checking import ceilings
+from xnnlower.checking.ceilings import Allowance
 from xnnlower.checking.comparing import Check, check, compare, default_tolerance, float_tolerance, last_outputs
 from xnnlower.checking.divergence import Divergence, first_divergence
 from xnnlower.checking.layerwise import Twin
 from xnnlower.checking.preparing import Prepared
-from xnnlower.checking.sensitivity import MOST_EXCUSED, rounding_allowance
+from xnnlower.checking.sensitivity import rounding_allowance
 from xnnlower.checking.sequences import check_sequence
 from xnnlower.loading.programs import is_quantized, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes, shapes_of
+from xnnlower.loading.state import written_buffers
 from xnnlower.quantization.measuring.accuracy import output_accuracy
-from xnnlower.serialization.blob import read_blob
-from xnnlower.serialization.program import XNNPACK_BACKEND
-from xnnlower.serialization.pte import read_pte
+from xnnlower.serialization.pte import read_pte, xnnpack_graphs
 from xnnlower.stock import runtime as stock_runtime
+from xnnlower.stock.bundle import Bundle
 from xnnlower.stock.process import StockProcess
 from xnnlower.stock.runner import Runner
 from xnnlower.support.errors import ToolError, failing_as, one_line
-from xnnlower.support.files import FilePath
 from xnnlower.support.report import Progress, Report
 
 _SAME = 1e-4  # Two files that differ by less compute the same.
@@ -45,29 +45,36 @@ class Verification(Report):
     divergence: Divergence | None
     quantization_error: float | None  # What `quantize` itself changed, in eager, on the first inputs.
     tensors_checked: int = 0  # Between quantized layers, each against eager on the same inputs.
+    allowances: list[Allowance] = dataclasses.field(default_factory=list)  # Those that the file needed to pass.
 
 
 def verify_prepared(
     prepared: Prepared,
-    pte: FilePath | bytes,
-    tolerance: float | None,
+    pte: Bundle,
+    tolerance: Allowance | None,
     process: StockProcess,
     progress: Progress,
     emulator: Runner | None = None,
 ) -> Verification:
-    """`pte` is bytes if it was just lowered, and a path if its origin is unknown."""
     progress("Checking against eager")
+    allowances = []
     if stock_runtime.core_library() is None:
-        prepared.notes.append(
-            "This executorch wheel can't turn on the weight cache, so the check is less like a phone."
-        )
+        allowances.append(Allowance("no weight cache", "this executorch wheel can't turn it on, as phones have it"))
     parts = {
         name: _verify_method(prepared, name, pte, tolerance, process, progress, emulator) for name in prepared.programs
     }
     checks = [each for part in parts.values() for each in part.checks]
-    # Where rounding had to excuse a first call, later ones would tell nothing.
+    allowances += [each for part in parts.values() for each in part.allowances]
     if not any(each.problem or each.noise is not None for each in checks):
-        checks += check_sequence(prepared, pte, {name: part.tolerance for name, part in parts.items()}, process)
+        checks += check_sequence(prepared, pte, {name: x.tolerance for name, x in parts.items()}, process, allowances)
+    elif any(map(written_buffers, prepared.programs.values())) and not any(each.problem for each in checks):
+        allowances.append(Allowance("state unchecked", "the first call drifts already, so later ones tell nothing"))
+    for each in checks:
+        limit = tolerance or default_tolerance(prepared.programs[each.method], prepared.precision)
+        if each.error > ceilings.PLAIN and limit.limit > ceilings.PLAIN and not each.problem:
+            allowances.append(limit)
+    allowances = list(dict.fromkeys(allowances))
+    prepared.notes.extend(map(str, allowances))
     return Verification(
         passed=not any(each.problem for each in checks),
         tolerance=max(part.tolerance for part in parts.values()),
@@ -77,6 +84,7 @@ def verify_prepared(
         if prepared.quantized
         else None,
         tensors_checked=sum(part.tensors_checked for part in parts.values()),
+        allowances=allowances,
         notes=prepared.notes,
     )
 
@@ -84,14 +92,14 @@ def verify_prepared(
 def _verify_method(
     prepared: Prepared,
     method: str,
-    pte: FilePath | bytes,
-    tolerance: float | None,
+    pte: Bundle,
+    tolerance: Allowance | None,
     process: StockProcess,
     progress: Progress,
     emulator: Runner | None,
 ) -> Verification:
-    program, notes, runs = prepared.programs[method], prepared.notes, _eager_runs(prepared, method)
     judge = _Judge(prepared, method, pte, tolerance, progress)
+    program, notes, runs = prepared.programs[method], prepared.notes, _eager_runs(prepared, method, judge.allowances)
     trials: list[tuple[_EagerRun, StockProcess | Runner]] = [(run, process) for run in runs]
     checks = [judge.verdict(*trial) for trial in trials]
     if emulator:
@@ -103,7 +111,7 @@ def _verify_method(
     if faulty and not divergence:
         run, runner = faulty[0]
         try:
-            if not isinstance(pte, bytes) and not judge.verdict(run, runner, judge.fresh).problem:
+            if not isinstance(pte.pte, bytes) and not judge.verdict(run, runner, judge.fresh).problem:
                 notes.append(
                     "A fresh lowering of the model passes, so no node is at fault: the file was made from "
                     "other weights, with other options or by another partitioner."
@@ -118,38 +126,41 @@ def _verify_method(
     if not (passed or faulty):
         notes.append("Every layer matches on the same inputs, so rounding explains the difference in the outputs.")
     change = None if runs[0].unquantized is None else compare(runs[0].expected, runs[0].unquantized, 0.0)[0]
-    return Verification(passed, judge.allowed, checks, divergence, change, judge.tensors_checked, notes=notes)
+    return Verification(
+        passed, judge.allowed, checks, divergence, change, judge.tensors_checked, judge.allowances, notes=notes
+    )
 
 
 class _Judge:
     """Judges the runs of one method by their outputs, and those of a quantized one by its layers too."""
 
     def __init__(
-        self, prepared: Prepared, method: str, pte: FilePath | bytes, tolerance: float | None, progress: Progress
+        self, prepared: Prepared, method: str, pte: Bundle, tolerance: Allowance | None, progress: Progress
     ) -> None:
         self._prepared, self._method, self._pte, self._progress = prepared, method, pte, progress
         self._program, self._is_default = prepared.programs[method], tolerance is None
-        self.allowed = default_tolerance(self._program, prepared.precision) if tolerance is None else tolerance
+        self.allowed = (tolerance or default_tolerance(self._program, prepared.precision)).limit
+        self.allowances: list[Allowance] = []
         self.divergence: Divergence | None = None
         self.tensors_checked = 0
 
     @functools.cached_property
-    def fresh(self) -> bytes:
+    def fresh(self) -> Bundle:
         self._progress("Lowering the model afresh")
-        return to_bytes(to_edge(self._prepared.programs, self._prepared.new_partitioner()))
+        return Bundle(self._prepared.fresh())
 
     @functools.cached_property
     def _twin(self) -> Twin:
         self._progress("Checking layer by layer")
-        prepared, tolerance = self._prepared, float_tolerance(self._program, self._prepared.precision)
+        prepared, tolerance = self._prepared, float_tolerance(self._program, self._prepared.precision).limit
         return Twin(self._program, prepared.models[self._method].arguments, tolerance, prepared.new_partitioner)
 
-    def verdict(self, run: _EagerRun, runner: StockProcess | Runner, pte: FilePath | bytes | None = None) -> Check:
+    def verdict(self, run: _EagerRun, runner: StockProcess | Runner, pte: Bundle | None = None) -> Check:
         pte = pte or self._pte
         outcome, results = check(runner, pte, run.arguments, run.expected, self.allowed, self._method)
-        is_near = self._is_default and self.allowed < outcome.error <= MOST_EXCUSED
+        is_near = self._is_default and self.allowed < outcome.error <= ceilings.MAGNIFIED_ROUNDING
         if is_near and outcome.error <= (allowance := rounding_allowance(self._program, run.arguments, run.expected)):
-            self._note("This model magnifies rounding in eager too, so a larger error than usual is allowed.")
+            self.allowances.append(Allowance("magnified rounding", "the model magnifies it in eager too", allowance))
             self.allowed, outcome = allowance, dataclasses.replace(outcome, problem="")
         has_layers = run.unquantized is not None and is_quantized(self._program) and math.isfinite(outcome.error)
         if not has_layers or not (self._is_default or outcome.problem):
@@ -157,12 +168,12 @@ class _Judge:
         try:
             layers = self._twin.check(runner, run.arguments)
         except ToolError as error:
-            self._note(f"The layers were not checked one by one: {error}.")
+            self.allowances.append(Allowance("layers unchecked", str(error)))
             return outcome
         if layers.problem:
             self.divergence = self.divergence or layers.divergence
             return dataclasses.replace(outcome, problem=layers.problem)
-        if not isinstance(pte, bytes) and compare(results, layers.outputs, _SAME)[1]:
+        if not isinstance(pte.pte, bytes) and compare(results, layers.outputs, _SAME)[1]:
             fresh = last_outputs(runner.run(self.fresh, run.arguments, self._method), len(results))
             distance, differs = compare(results, fresh, _SAME)
             if differs and self._is_default and _nodes(pte, self._method) == _nodes(self.fresh, self._method):
@@ -171,23 +182,21 @@ class _Judge:
                 )
                 return dataclasses.replace(outcome, problem=problem)
             if differs:
-                self._note("The file was lowered in another way, so only its outputs were checked, not its layers.")
+                self.allowances.append(Allowance("layers unchecked", "the file was lowered in another way"))
                 return outcome
         self.tensors_checked = len(self._twin.taps)
         if not outcome.problem or compare(results, layers.outputs, max(self.allowed, _SAME))[1]:
             return outcome
         pairs = zip(results, run.unquantized or (), strict=True)
         noise = max(_distance(np.asarray(result), np.asarray(exact)) for result, exact in pairs)
+        if self._is_default:
+            self.allowances.append(Allowance("drift", "every layer matches, but their roundings add up in the outputs"))
         return dataclasses.replace(outcome, problem="" if self._is_default else outcome.problem, noise=noise)
 
-    def _note(self, note: str) -> None:
-        self._prepared.notes.extend({note} - set(self._prepared.notes))
 
-
-def _nodes(pte: FilePath | bytes, method: str) -> list[object]:
+def _nodes(bundle: Bundle, method: str) -> list[object]:
     """The kind and the types of each node in the delegates."""
-    delegates = (call.delegate for call in read_pte(pte).methods[method].delegate_calls)
-    graphs = (read_blob(delegate.blob) for delegate in delegates if delegate.backend == XNNPACK_BACKEND)
+    graphs = xnnpack_graphs(read_pte(bundle.pte).methods[method])
     return [(node.op, [graph.values[x].datatype for x in node.inputs]) for graph in graphs for node in graph.nodes]
 
 
@@ -196,7 +205,7 @@ def _distance(result: np.ndarray, exact: np.ndarray) -> float:
     return 10 ** (-output_accuracy("", 0, [[result]], [[exact]], has_classes=False).sqnr / 20)
 
 
-def _eager_runs(prepared: Prepared, method: str) -> list[_EagerRun]:
+def _eager_runs(prepared: Prepared, method: str, allowances: list[Allowance]) -> list[_EagerRun]:
     """The model's own inputs first, then other sizes if it is dynamic."""
     model = prepared.models[method]
 
@@ -211,5 +220,5 @@ def _eager_runs(prepared: Prepared, method: str) -> list[_EagerRun]:
             runs.append(run(arguments))
         except Exception as error:
             shapes = ", ".join(str(list(shape)) for shape in shapes_of(arguments))
-            prepared.notes.append(f"Skipped the sizes {shapes}, at which eager fails too ({one_line(error)}).")
+            allowances.append(Allowance("sizes unchecked", f"eager fails at {shapes} too ({one_line(error)})"))
     return runs

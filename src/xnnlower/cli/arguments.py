@@ -47,6 +47,7 @@ def build_parser(*command_files: Callable[[AddCommand], None]) -> argparse.Argum
     lower = command("lower", "Write a .pte file, after checking it against eager PyTorch.")
     _add_model(lower)
     lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
+    lower.add_argument("--data", metavar="PTD", help="write the weights apart, to this file")
     _add_tuning(lower)
     _add_tolerance(lower)
     lower.add_argument("--no-check", dest="check", action="store_false", help="write the file without running it")
@@ -62,6 +63,7 @@ def build_parser(*command_files: Callable[[AddCommand], None]) -> argparse.Argum
     verify = command("verify", "Compare with eager PyTorch on ExecuTorch's runtime, set up as on a phone.")
     _add_model(verify)
     verify.add_argument("pte", nargs="?", metavar="PTE", help="the file to check (default: a fresh lowering)")
+    _add_data(verify)
     _add_tolerance(verify)
 
     bench = command("bench", "Time our file, the stock partitioner's and eager PyTorch, in turns.")
@@ -81,6 +83,7 @@ def build_parser(*command_files: Callable[[AddCommand], None]) -> argparse.Argum
     inspect = command("inspect", "List a .pte file's delegates, nodes, shapes and weights.")
     inspect.add_argument("pte", metavar="PTE", help="a file from this or the stock partitioner")
     inspect.add_argument("--method", metavar="NAME", help="the one method to list (default: all)")
+    _add_data(inspect)
     _add_all(inspect)
 
     run = command("run", "Run a .pte file and save its outputs.")
@@ -105,6 +108,12 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "--inputs", nargs="+", metavar="FILE", help="arrays, images, WAV files or folders (default: the example inputs)"
     )
     parser.add_argument("--method", metavar="NAME", help="the one method to take (default: all that the model has)")
+    parser.add_argument(
+        "--state",
+        choices=("shared", "passed"),
+        help="passed makes the buffers that methods share their results and arguments, as Android and iOS need "
+        "(default: shared)",
+    )
     add_target(parser)
     parser.add_argument(
         "--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file (default: 1.4.1)"
@@ -151,8 +160,13 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 def _add_pte(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pte", metavar="PTE", help="a file from this or the stock partitioner")
     parser.add_argument("--method", metavar="NAME", help="the method to run (default: forward)")
-    parser.add_argument("--data", metavar="PTD", help="a file of weights that were saved apart")
+    _add_data(parser)
     parser.add_argument("--threads", type=count, metavar="N", help="threads to run on (default: 1)")
+
+
+def _add_data(parser: argparse.ArgumentParser) -> None:
+    text = "a file of weights that were saved apart. Repeat it for several"
+    parser.add_argument("--data", action="append", metavar="PTD", help=text)
 
 
 def _add_tuning(parser: argparse.ArgumentParser) -> None:

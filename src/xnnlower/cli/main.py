@@ -46,6 +46,8 @@ def _run(options: dict[str, Any], results: Console, messages: Console) -> int:
     def show(report: Report, render: Callable[[Any, bool], Parts]) -> None:
         for note in report.notes:
             messages.print(text(f"note: {note}", "yellow"))
+        for warning in report.warnings:
+            messages.print(text(f"warning: {warning}", "bold red"))
         if as_json:
             results.out(report.to_json())
         else:

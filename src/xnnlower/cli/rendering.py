@@ -13,6 +13,7 @@ from rich.filesize import decimal as file_size
 from rich.table import Table
 
 from xnnlower.cli.terminal import text
+from xnnlower.serialization.requirements import sharing_advice
 
 if TYPE_CHECKING:  # Importing the reports would import torch.
     from xnnlower.checking.assessing import Accuracy
@@ -65,6 +66,8 @@ def render(report: Report, every_row: bool) -> Parts:
 def _lowering(report: Lowering, limit: int | None) -> Parts:
     precision = {None: "", "auto": "", "int4": ", int4"}.get(report.quantize, f", {report.quantize} int8")
     yield text(f"Wrote {report.path} ({file_size(report.bytes)}{precision})", "bold")
+    for path, size in report.data.items():
+        yield text(f"Wrote {path} ({file_size(size)})", "bold")
     yield text(_coverage(report.explanation))
     if outside := report.explanation.operators - report.explanation.delegated_operators:
         yield text(f"Outside the delegates: {counted(outside, 'operator')}. `xnnlower explain` says why.")
@@ -166,6 +169,14 @@ def requirements(needs: Requirements | None) -> Parts:
             reason += f"; {needs.runtime_without_float16} on CPUs without float16 arithmetic"
         yield text(f"The delegates need ExecuTorch {needs.runtime} or later{reason}.")
         yield text(f"Link on Android: {', '.join(needs.android)}. On iOS: {', '.join(needs.ios)}.")
+        if needs.other_backends:
+            yield text(f"The app must also have the backends {', '.join(needs.other_backends)}.")
+        if needs.own_kernels:
+            yield text(f"The app must bring its own kernels for {', '.join(needs.own_kernels)}.")
+        if needs.arm_cpu != "armv8":
+            yield text(f"On Arm, the attention kernels need {needs.arm_cpu} with dot products.")
+        if needs.data_bytes:
+            yield text("Weights are missing from the .pte: the app must load them from a .ptd file.")
 
 
 def _verification(report: Verification) -> Parts:
@@ -204,6 +215,8 @@ def _verdict(report: Verification, tells_change: bool = True) -> Parts:
             yield text(f"Matches eager{sizes}: the error is {worst}, and {allowed}.{layers}", "green")
     else:
         yield text("Does not match eager.", "bold red")
+    if report.allowances:
+        yield text(f"Allowances used: {', '.join(dict.fromkeys(each.name for each in report.allowances))}.", "yellow")
     if tells_change and report.quantization_error is not None:
         change = _error(report.quantization_error)
         yield text(f"Quantization itself changes the outputs by {change}, relative to their largest value.")
@@ -259,13 +272,20 @@ def _inspection(report: Inspection, limit: int | None) -> Parts:
     weight_bytes = file_size(sum(weight.bytes for weight in report.weights))
     yield text(f"{report.path}: {file_size(report.bytes)}, with {weight_bytes} of weights", "bold")
     yield from requirements(report.requirements)
+    if report.requirements and report.requirements.shared_state:
+        yield text(sharing_advice(report.requirements.shared_state), "yellow")
     if model := report.language_model:
         sizes = f"a context of {model.context} tokens, chunks of {model.chunk} and a vocabulary of {model.vocabulary}"
         yield text(f"A language model with {sizes}. End tokens: {', '.join(map(str, model.end_tokens)) or 'none'}")
     for method in report.methods:
         yield from _method(method, limit)
-    rows = [(file_size(w.bytes), w.datatype, _shapes([w.shape]), w.used_by, w.module) for w in report.weights]
-    yield from table("Weights by size", ("Size", "Type", "Shape", "Used by", "Module"), rows, limit)
+    for title, weights in (
+        ("Weights by size", report.weights),
+        ("Weights in the .ptd files", report.weights_apart),
+        ("Weights that the file lacks, and a .ptd file must give", report.missing_weights),
+    ):
+        rows = [(file_size(w.bytes), w.datatype, _shapes([w.shape]), w.used_by, w.module) for w in weights]
+        yield from table(title, ("Size", "Type", "Shape", "Used by", "Module"), rows, limit)
 
 
 def _method(method: MethodContents, limit: int | None) -> Parts:

@@ -42,15 +42,16 @@ class Model:
 
 
 def load_programs(
-    source: ModelSource, method: str | None, inputs: Inputs, notes: list[str]
+    source: ModelSource, method: str | None, inputs: Inputs, notes: list[str], with_others: bool = False
 ) -> dict[str, ExportedProgram]:
-    """All the methods, or the one that is named."""
+    """All the methods, or the one that is named. `with_others` loads them all even then."""
     require_supported_executorch()
     is_named = isinstance(source, str | os.PathLike)
     with model_files.opened(source) if is_named else contextlib.nullcontext(source) as found:
         parts = _methods(found, method)
         given = for_each_method(inputs, parts, "--inputs")
-        exported = {name: _as_program(part, name, given[name]) for name, part in parts.items()}
+        parts = _methods(found, None) if with_others and _has_methods(found) else parts
+        exported = {name: _as_program(part, name, given.get(name)) for name, part in parts.items()}
     for program in exported.values():
         _reject_training_operators(program)
         _reject_merged_inputs(program, pytree.tree_leaves(program.example_inputs or ()))
@@ -89,10 +90,13 @@ def with_inputs(program: ExportedProgram, samples: list[list[Any]]) -> Model:
     return Model(program, samples, is_example)
 
 
+def _has_methods(found: Any) -> bool:
+    is_mapping = isinstance(found, Mapping) and bool(found)
+    return is_mapping and not any(isinstance(part, torch.Tensor | Mapping) for part in found.values())
+
+
 def _methods(found: Any, wanted: str | None) -> dict[str, Any]:
-    if not (
-        isinstance(found, Mapping) and found and not any(isinstance(x, torch.Tensor | Mapping) for x in found.values())
-    ):
+    if not _has_methods(found):
         return {wanted or "forward": found}
     if not all(isinstance(name, str) for name in found):
         raise ToolError("the names of methods must be strings")

@@ -96,13 +96,16 @@ def run_eagerly(program: ExportedProgram, arguments: Sequence[Any]) -> list[Any]
 
 
 @torch.no_grad()
-def export_like(program: ExportedProgram, module: fx.GraphModule, arguments: Sequence[Any]) -> ExportedProgram:
-    """Export an edited `flat_module(program)`, with the dynamic axes that the program has."""
+def export_like(
+    program: ExportedProgram, module: fx.GraphModule, arguments: Sequence[Any], added: Sequence[torch.Tensor] = ()
+) -> ExportedProgram:
+    """Export an edited `flat_module(program)`, with the dynamic axes that the program has, and any added inputs."""
     examples = (
         [to_numpy(leaf) for leaf in pytree.tree_leaves(program.example_inputs)] if program.example_inputs else None
     )
-    shapes = [_dynamic_axes(value_of(node), program) for node in input_nodes(program)]
-    return torch.export.export(module, tuple(as_tensors(program, examples or arguments)), dynamic_shapes=shapes or None)
+    shapes = [_dynamic_axes(value_of(node), program) for node in input_nodes(program)] + [None] * len(added)
+    inputs = (*as_tensors(program, examples or arguments), *added)
+    return torch.export.export(module, inputs, dynamic_shapes=shapes or None)
 
 
 def _dynamic_axes(value: Any, program: ExportedProgram) -> Any:

@@ -4,22 +4,55 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from xnnlower.runtime import InputError, LibraryError
 from xnnlower.runtime.dtypes import numpy_dtype
 from xnnlower.serialization.errors import FormatError
 from xnnlower.serialization.program import Dynamism, Method, Program, Tensor
+from xnnlower.serialization.pte import read_ptd
+from xnnlower.serialization.requirements import absent_weights
 from xnnlower.support.arrays import Inputs, Slot, fit, read_arrays, with_folders_listed
 from xnnlower.support.errors import ToolError
+from xnnlower.support.files import FilePath
 
 # ExecuTorch drops the names of inputs, so `lower` adds a constant method that returns those of each method.
 INPUT_NAMES_METHOD = "xnnlower_input_names"
+# Where state is passed, another returns the names of each method's last results, which are its new state.
+STATE_NAMES_METHOD = "xnnlower_state_names"
+INITIAL_STATE_METHOD = "initial_state"
+
+DataFiles = FilePath | Sequence[FilePath] | None  # The .ptd files of a .pte.
 
 
 def input_names_method(method: str) -> str:
     return INPUT_NAMES_METHOD if method == "forward" else f"{INPUT_NAMES_METHOD}.{method}"
+
+
+def state_names_method(method: str) -> str:
+    return f"{STATE_NAMES_METHOD}.{method}"
+
+
+def own_methods(program: Program) -> list[str]:
+    return [name for name in program.methods if not name.startswith((INPUT_NAMES_METHOD, STATE_NAMES_METHOD))]
+
+
+def passes_state(program: Program) -> bool:
+    return any(name.startswith(STATE_NAMES_METHOD) for name in program.methods)
+
+
+def listed(data: DataFiles) -> list[FilePath]:
+    return [data] if isinstance(data, str | os.PathLike) else list(data or ())
+
+
+def check_weights(pte: FilePath, program: Program, methods: Iterable[Method], data: Sequence[FilePath]) -> None:
+    """ExecuTorch's runtime tells a missing weight by a number, if at all."""
+    if absent_weights(program, methods).keys() - {key for path in data for key in read_ptd(path)}:
+        if data:
+            raise ToolError(f"{pte} needs weights that are not in {', '.join(map(str, data))}; `inspect` lists them")
+        raise ToolError(f"weights are missing from {pte}; give the .ptd file that holds them with --data")
 
 
 @contextlib.contextmanager
@@ -37,16 +70,15 @@ def reading_files() -> Iterator[None]:
 class Signature:
     method: Method
     names: list[str]  # One for each input, empty where it is not known.
+    result_names: list[str]  # One for each output. Only state has a name.
 
     @staticmethod
     def of(program: Program, name: str) -> Signature:
         if name not in program.methods:
-            names = ", ".join(each for each in program.methods if not each.startswith(INPUT_NAMES_METHOD))
-            raise ToolError(f"the file has no method {name}; it has {names or 'none'}")
-        method, table = program.methods[name], program.methods.get(input_names_method(name))
-        if table is None or len(table.outputs) != len(method.inputs):
-            return Signature(method, [""] * len(method.inputs))
-        return Signature(method, [str(table.values[index]) for index in table.outputs])
+            raise ToolError(f"the file has no method {name}; it has {', '.join(own_methods(program)) or 'none'}")
+        method = program.methods[name]
+        names = _last_names(program, input_names_method(name), len(method.inputs))
+        return Signature(method, names, _last_names(program, state_names_method(name), len(method.outputs)))
 
     def arguments(self, inputs: Inputs, notes: list[str]) -> list[Any]:
         """The user's arrays, with the numbers and strings that were fixed at export in their places."""
@@ -56,6 +88,12 @@ class Signature:
         ]
         arrays = iter(fit(read_arrays(with_folders_listed(inputs, notes)), slots, notes))
         return [next(arrays) if isinstance(value, Tensor) else value for value in values]
+
+
+def _last_names(program: Program, table: str, count: int) -> list[str]:
+    method = program.methods.get(table)
+    names = [str(method.values[index]) for index in method.outputs] if method and len(method.outputs) <= count else []
+    return [""] * (count - len(names)) + names
 
 
 def _slot(name: str, tensor: Tensor) -> Slot:

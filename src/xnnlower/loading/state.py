@@ -1,6 +1,6 @@
 """The buffers that a model writes to, and that its methods share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import fx
@@ -18,6 +18,18 @@ def written_buffers(program: ExportedProgram) -> set[str]:
         if node.name in signature.inputs_to_buffers and any(_writers(node)):
             written.add(signature.inputs_to_buffers[node.name])
     return written
+
+
+def first_values(programs: Iterable[ExportedProgram], buffers: Collection[str]) -> dict[str, torch.Tensor]:
+    values: dict[str, torch.Tensor] = {}
+    for program in programs:
+        tensors, names = {**program.constants, **program.state_dict}, program.graph_signature.inputs_to_buffers
+        used = (node.name for node in program.graph.find_nodes(op="placeholder") if node.users)
+        # A method of another module may have an idle buffer of the same name.
+        for name in (*map(names.get, used), *program.graph_signature.buffers_to_mutate.values()):
+            if name in buffers:
+                values.setdefault(name, tensors[name].detach())
+    return values
 
 
 def _writers(value: fx.Node) -> Iterator[fx.Node]:
@@ -46,8 +58,9 @@ def shared_buffers(programs: Mapping[str, ExportedProgram]) -> list[str]:
     holders: dict[str, list[tuple[str, torch.Tensor]]] = {}
     for method, program in programs.items():
         tensors, names = {**program.constants, **program.state_dict}, program.graph_signature.inputs_to_buffers
+        written_here = program.graph_signature.buffers_to_mutate.values()
         for node in program.graph.find_nodes(op="placeholder"):
-            if node.name in names and node.users:
+            if node.name in names and (node.users or names[node.name] in written_here):
                 holders.setdefault(names[node.name], []).append((method, tensors[names[node.name]]))
     for name in sorted(written & holders.keys()):
         method, tensor = holders[name][0]

@@ -1,13 +1,12 @@
 """ExecuTorch's runtime in a child process."""
 
-import os
 import re
 from collections.abc import Sequence
 from typing import Any, Self
 
+from xnnlower.stock.bundle import Bundle, Runnable
 from xnnlower.support.child import Child, Crash
 from xnnlower.support.errors import ToolError, one_line
-from xnnlower.support.files import FilePath
 
 # A line of the runtime's log, such as "[method.cpp:819] Missing operator". Those about CPUs and threads are routine.
 _LOG_LINE = re.compile(r"\[(?!cpuinfo|threadpool)\w+\.(?:cpp|h):\d+\] (.+)")
@@ -27,23 +26,20 @@ class StockProcess(Child):
     def __init__(self, threads: int = 1) -> None:
         super().__init__("xnnlower.stock.worker:Worker", threads)
 
-    def run(
-        self, pte: FilePath | bytes, arguments: Sequence[Any], method: str = "forward", data: FilePath | None = None
-    ) -> list[Any]:
+    def run(self, file: Runnable, arguments: Sequence[Any], method: str = "forward") -> list[Any]:
         """Load the method afresh, as a phone would, and call it once. Arguments and results are numpy arrays."""
-        return self.call("run", self._path_of(pte), method, list(arguments), data and os.path.abspath(data))
+        return self.run_in_order(file, [(method, arguments)])[0]
 
-    def run_in_order(self, pte: FilePath | bytes, calls: Sequence[tuple[str, Sequence[Any]]]) -> list[list[Any]]:
-        """Load the methods once, and make each call: a method's name, and its arguments."""
-        return self.call("run_in_order", self._path_of(pte), list(calls))
+    def run_in_order(
+        self, file: Runnable, calls: Sequence[tuple[str, Sequence[Any]]], shares_memory: bool = False
+    ) -> list[list[Any]]:
+        """Load the file once, and make each call: a method's name, and its arguments."""
+        return self.call("run_in_order", *self.paths_of(file), list(calls), shares_memory)
 
-    def _path_of(self, pte: FilePath | bytes) -> str:
+    def paths_of(self, file: Runnable) -> tuple[str, str | None]:
         # While the last method lives, its file is mapped, and the weight cache offers its weights under their keys.
         self.call("unload")
-        if isinstance(pte, bytes):
-            self.log.with_name("model.pte").write_bytes(pte)
-            pte = self.log.with_name("model.pte")
-        return os.path.abspath(pte)
+        return Bundle.of(file).paths(self.log.parent)
 
     def time_again(self) -> float:
         """Repeat the last call, and return the seconds that it took in the child."""

@@ -1,11 +1,13 @@
 // Runs one method of a .pte on ExecuTorch's libraries, with no Python. runner.py builds and calls it.
 //
-//   runner PTE METHOD heap|mmap CALLS RESULTS
+//   runner PTE PTD METHOD heap|mmap|dirty CALLS RESULTS
 //
+// PTD may be empty. "dirty" loads onto the heap, and gives the method memory of the app's own, which is not zeroed.
 // CALLS and RESULTS hold lists of values, in 64-bit words: a count, then for each value its tag and content. A tensor's
 // content is its scalar type, rank, sizes, dim order, size in bytes, and bytes. After each call, RESULTS also gets the
 // process's peak of resident memory so far, in bytes. It starts with that before and after loading.
 #include <executorch/extension/module/module.h>
+#include <executorch/runtime/core/hierarchical_allocator.h>
 #include <executorch/runtime/platform/runtime.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -36,6 +38,7 @@ enum Tag : int64_t { kNone, kTensor, kInt, kDouble, kBool };
 enum Status { kDone, kDoesNotLoad = 10, kDoesNotRun };
 constexpr long kMarker = 0x7e57;  // A system call that does not exist. instruction_counter.c watches for it.
 constexpr size_t kOverRead = 128;  // XNNPACK's kernels read past the end of a tensor.
+constexpr size_t kDirtyArena = 1 << 24;
 
 template <class Word = int64_t>
 Word take(std::istream& file) {
@@ -121,16 +124,19 @@ void turn_on_weight_cache() {
 }  // namespace
 
 int main(int, char** arguments) {
-  const std::string method = arguments[2], loader = arguments[3];
-  std::ifstream calls(arguments[4], std::ios::binary);
-  std::ofstream results(arguments[5], std::ios::binary);
+  const std::string method = arguments[3], loader = arguments[4];
+  std::ifstream calls(arguments[5], std::ios::binary);
+  std::ofstream results(arguments[6], std::ios::binary);
   et::runtime_init();
   executorch::extension::threadpool::get_threadpool()->_unsafe_reset_threadpool(1);
   turn_on_weight_cache();
 
   put(results, peak_bytes());
-  Module module(arguments[1], loader == "heap" ? Module::LoadMode::File : Module::LoadMode::Mmap);
-  if (module.load_method(method) != et::Error::Ok) return kDoesNotLoad;
+  Module module(arguments[1], arguments[2], loader == "mmap" ? Module::LoadMode::Mmap : Module::LoadMode::File);
+  std::vector<uint8_t> dirt(loader == "dirty" ? 2 * kDirtyArena : 0, 0x7f);
+  et::Span<uint8_t> arenas[] = {{dirt.data(), dirt.size() / 2}, {dirt.data() + dirt.size() / 2, dirt.size() / 2}};
+  et::HierarchicalAllocator dirty({arenas, 2});
+  if (module.load_method(method, dirt.empty() ? nullptr : &dirty) != et::Error::Ok) return kDoesNotLoad;
   put(results, peak_bytes());
 
   while (calls.peek() != EOF) {

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import io
 import itertools
-import os
 import re
 import signal
 import struct
@@ -21,6 +20,7 @@ from xnnlower.runtime.dtypes import numpy_dtype
 from xnnlower.serialization.program import ProgramValue, Tensor
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.pte_schema import DTYPES
+from xnnlower.stock.bundle import Bundle, Runnable
 from xnnlower.stock.process import RuntimeFailure
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath, draft_folder
@@ -45,32 +45,30 @@ class Runner:
     command: Sequence[FilePath]
     emulated: str = ""  # QEMU's name for the CPU.
 
-    def run(self, pte: FilePath | bytes, arguments: Sequence[Any], method: str = "forward") -> list[Any]:
+    def run(self, file: Runnable, arguments: Sequence[Any], method: str = "forward") -> list[Any]:
         """As `StockProcess.run`."""
-        return self.calls(pte, [arguments], method).results[0]
+        return self.calls(file, [arguments], method).results[0]
 
     def calls(
-        self, pte: FilePath | bytes, calls: Sequence[Sequence[Any]], method: str = "forward", loader: str = "heap"
+        self, file: Runnable, calls: Sequence[Sequence[Any]], method: str = "forward", loader: str = "heap"
     ) -> Outcome:
-        """Load the method once, with the loader "heap" or "mmap", and call it with each list of arguments in turn."""
-        expected = read_pte(pte).methods[method].input_values
+        """Load the method once, and call it with each list of arguments in turn. runner.cpp names the loaders."""
+        bundle = Bundle.of(file)
+        expected = read_pte(bundle.pte).methods[method].input_values
         with tempfile.TemporaryDirectory(prefix="xnnlower-") as folder:
-            path, inputs, outputs = (Path(folder, name) for name in ("model.pte", "calls", "results"))
-            if isinstance(pte, bytes):
-                path.write_bytes(pte)
-                pte = path
+            (pte, data), inputs, outputs = bundle.paths(Path(folder)), Path(folder, "calls"), Path(folder, "results")
             inputs.write_bytes(b"".join(_packed(arguments, expected) for arguments in calls))
-            command = [*self.command, os.path.abspath(pte), method, loader, inputs, outputs]
+            command = [*self.command, pte, data or "", method, loader, inputs, outputs]
             finished = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if status := finished.returncode:
                 ending = signal.Signals(-status).name if status < 0 else f"exit status {status}"
                 raise RuntimeFailure.of(_FAILURES.get(status, f"crashed ({ending})"), finished.stderr)
-            file = io.BytesIO(outputs.read_bytes())
-        before, *peaks = _words(file, 2)
+            words = io.BytesIO(outputs.read_bytes())
+        before, *peaks = _words(words, 2)
         results = []
         for _ in calls:
-            results.append([_unpacked(file) for _ in range(*_words(file, 1))])
-            peaks += _words(file, 1)
+            results.append([_unpacked(words) for _ in range(*_words(words, 1))])
+            peaks += _words(words, 1)
         marks = [int(count) for count in re.findall(r"\[executed (\d+)\]", finished.stderr)]
         counts = [end - start for start, end in itertools.pairwise(marks)][::2]
         return Outcome(results, peaks[0] - before, peaks[-1] - before, counts)

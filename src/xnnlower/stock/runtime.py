@@ -49,6 +49,12 @@ def load(path: str | os.PathLike[str], method: str = "forward", data: str | None
     return LoadedMethod(load_program(path, data), method)
 
 
+def load_module(path: str | os.PathLike[str], data: str | None = None) -> Any:
+    """ExecuTorch's Module as Android and iOS build it: each method has memory of its own. Call its `run_method`."""
+    _enable_weight_cache()
+    return bindings._load_for_executorch(os.fspath(path), data)
+
+
 def load_program(path: str | os.PathLike[str], data: str | None = None, **tracing: Any) -> Any:
     """Methods that are loaded from one program share their memory, and so their state."""
     _enable_weight_cache()

@@ -25,7 +25,7 @@ class Step:
     tensors: list[np.ndarray]  # A delegate's tensor arguments, or an operator's results.
 
 
-def trace(path: str, name: str, arguments: list[Any], data: str | None, runs: int) -> dict[int, Step]:
+def trace(path: str, data: str | None, name: str, arguments: list[Any], runs: int) -> dict[int, Step]:
     """By the position of each instruction that ran."""
     # These import torch, which only the child needs.
     from xnnlower.stock import runtime as stock_runtime
@@ -60,6 +60,6 @@ def _array(tensor: Logged, buffer: Path) -> np.ndarray:
 
 
 def _room_for_tensors(method: Method) -> int:
-    indices = (*method.outputs, *(index for call in method.instructions for index in getattr(call, "arguments", ())))
+    indices = (*method.outputs, *(index for call in method.instructions for index in call.arguments))
     tensors = (value for index in indices if isinstance(value := method.values[index], Tensor))
     return min(sum(math.prod(x.sizes) * numpy_dtype(x.dtype).itemsize + _PADDING for x in tensors), _MOST_BYTES)

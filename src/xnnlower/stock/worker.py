@@ -1,5 +1,6 @@
 """What a StockProcess does in its child."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,33 +15,38 @@ from xnnlower.support.tensors import to_numpy, to_torch
 
 
 class Worker:
-    _method: Any
+    _last_call: Any
 
     def __init__(self, threads: int) -> None:
         stock_runtime.set_threads(threads)
         torch.set_num_threads(threads)
 
-    def run(self, path: str, name: str, arguments: list[Any], data: str | None) -> list[Any]:
-        self._inputs = as_inputs(read_pte(path).methods[name], arguments)
-        self._method = stock_runtime.load(path, name, data)
-        return [to_numpy(output) for output in self._method(*self._inputs)]
-
-    def run_in_order(self, path: str, calls: list[tuple[str, list[Any]]]) -> list[list[Any]]:
+    def run_in_order(
+        self, path: str, data: str | None, calls: list[tuple[str, list[Any]]], shares_memory: bool
+    ) -> list[list[Any]]:
         methods = read_pte(path).methods
         inputs = [as_inputs(methods[name], arguments) for name, arguments in calls]
-        # Loading a method resets the state that it shares, so all are loaded first.
-        program = stock_runtime.load_program(path)
-        loaded = {name: stock_runtime.LoadedMethod(program, name) for name in dict(calls)}
-        return [list(map(to_numpy, loaded[name](*each))) for (name, _), each in zip(calls, inputs, strict=True)]
+        if shares_memory:
+            # Loading a method resets the state that it shares, so all are loaded first.
+            program = stock_runtime.load_program(path, data)
+            loaded = {name: program.load_method(name) for name in dict(calls)}
+        else:
+            module = stock_runtime.load_module(path, data)
+            loaded = {name: functools.partial(module.run_method, name) for name in dict(calls)}
+        results = []
+        for (name, _), each in zip(calls, inputs, strict=True):
+            self._last_call = functools.partial(loaded[name], each)
+            results.append(list(map(to_numpy, self._last_call())))
+        return results
 
     def unload(self) -> None:
-        self._method = None
+        self._last_call = None
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
     def time_again(self) -> float:
-        return seconds_taken(lambda: self._method(*self._inputs))
+        return seconds_taken(self._last_call)
 
 
 def as_inputs(method: Method, arguments: list[Any]) -> list[Any]:

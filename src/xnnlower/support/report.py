@@ -17,6 +17,7 @@ def no_progress(step: str) -> None:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
     notes: list[str]  # What was assumed or converted on the way.
+    warnings: list[str] = dataclasses.field(default_factory=list)  # Why the result may be of no use.
 
     def to_json(self) -> str:
         """Every field but the contents of arrays. JSON has no infinity, so an unbounded error is null."""

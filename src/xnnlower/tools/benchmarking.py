@@ -58,6 +58,7 @@ def bench(
     inputs: Inputs = None,
     *,
     method: str | None = None,
+    state: str = "shared",
     target: str = "any",
     runtime: str | None = None,
     precision: str = "fp32",
@@ -101,6 +102,7 @@ def bench(
             calibration,
             progress,
             quantization,
+            state,
             target=target,
             runtime=runtime,
             precision=precision,
@@ -108,9 +110,9 @@ def bench(
             tune=tune and (phone or True),
             threads=threads,
         )
-        if len(prepared.models) > 1:
+        if len(prepared.models) > 1 and method is None:
             raise ToolError(f"the model has the methods {', '.join(prepared.models)}; choose one with --method")
-        (loaded,), (program,) = prepared.models.values(), prepared.programs.values()
+        (loaded, *_), (program, *_) = prepared.models.values(), prepared.programs.values()
         arguments, notes = loaded.arguments, prepared.notes
         with failing_as("the model fails on its inputs in eager PyTorch"):
             expected = run_eagerly(program, arguments)

@@ -5,15 +5,17 @@ import dataclasses
 import json
 import os
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from xnnlower.llm.files import LanguageModel
-from xnnlower.loading.pte_files import INPUT_NAMES_METHOD, Signature, reading_files
+from xnnlower.loading.pte_files import DataFiles, Signature, listed, own_methods, reading_files
+from xnnlower.runtime.memory import Data, address, as_bytes
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.errors import FormatError
-from xnnlower.serialization.graph import Graph, Node, Shape
-from xnnlower.serialization.program import XNNPACK_BACKEND, Delegate, Dynamism, ProgramValue, Tensor
-from xnnlower.serialization.pte import read_pte
-from xnnlower.serialization.requirements import Requirements, requirements_of
+from xnnlower.serialization.graph import Graph, Named, Node, Shape
+from xnnlower.serialization.program import XNNPACK_BACKEND, Delegate, Dynamism, Method, ProgramValue, Tensor
+from xnnlower.serialization.pte import read_ptd, read_pte, xnnpack_graphs
+from xnnlower.serialization.requirements import Requirements, byte_size, requirements_of
 from xnnlower.support.files import FilePath
 from xnnlower.support.report import Report
 
@@ -66,36 +68,82 @@ class Inspection(Report):
     path: str
     bytes: int
     methods: list[MethodContents]
-    weights: list[Weight]  # Largest first. One that several nodes share is listed once.
+    weights: list[Weight]  # Those in the file, largest first. Bytes that have several readers are listed once.
     language_model: LanguageModel | None = None  # What the file tells ExecuTorch's LLM runner.
     requirements: Requirements | None = None
+    weights_apart: list[Weight] = dataclasses.field(default_factory=list)  # Those in the .ptd files that were given.
+    missing_weights: list[Weight] = dataclasses.field(default_factory=list)  # Those that are in neither.
 
 
-def inspect(pte: FilePath, *, method: str | None = None) -> Inspection:
+def inspect(pte: FilePath, *, method: str | None = None, data: DataFiles = None) -> Inspection:
     """List a file's methods, or just one, with the nodes of their delegates and their weights."""
-    methods = []
-    weights: dict[object, Weight] = {}
     with reading_files():
         program = read_pte(pte)
         model = LanguageModel.of(program)
-        for name in [method] if method else program.methods:
-            if not name.startswith(INPUT_NAMES_METHOD) and not (model and name in model.constant_methods()):
-                methods.append(_method_contents(Signature.of(program, name), weights))
+        names = [name for name in own_methods(program) if not (model and name in model.constant_methods())]
+        signatures = [Signature.of(program, name) for name in ([method] if method else names)]
+        methods = list(map(_method_contents, signatures))
+        weights = [each for signature in signatures for each in _weights(signature.method)]
+        apart = {key: view for path in listed(data) for key, view in read_ptd(path).items()}
         requirements = requirements_of(program)
-    by_size = sorted(weights.values(), key=lambda weight: -weight.bytes)
-    return Inspection(os.fspath(pte), os.path.getsize(pte), methods, by_size, model, requirements, notes=[])
+    inside: list[tuple[Data, Weight]] = [(place, weight) for place, weight in weights if isinstance(place, memoryview)]
+    inside += {place: weight for place, weight in weights if isinstance(place, bytes)}.items()  # Equal blobs are one.
+    named = {place: weight for place, weight in reversed(weights) if isinstance(place, str)}
+    inside += [(program.named_data[key], named.pop(key)) for key in program.named_data if key in named]
+    outside = [(apart[key], named.pop(key)) for key in apart if key in named]
+    return Inspection(
+        path=os.fspath(pte),
+        bytes=os.path.getsize(pte),
+        methods=methods,
+        weights=_by_size(_stored_once(inside)),
+        language_model=model,
+        requirements=requirements,
+        weights_apart=_by_size(_stored_once(outside)),
+        missing_weights=_by_size(named.values()),
+        notes=[],
+    )
 
 
-def _method_contents(signature: Signature, weights: dict[object, Weight]) -> MethodContents:
-    method = signature.method
+def _weights(method: Method) -> Iterator[tuple[Data | str, Weight]]:
+    """Each with its bytes, or with the key that finds them."""
     for value in method.values:
-        if isinstance(value, Tensor) and value.data is not None:
-            weights[object()] = Weight(len(value.data), value.dtype, value.sizes, "program", "")
+        if isinstance(value, Tensor) and (place := value.external_key or value.data):
+            yield place, Weight(byte_size(value), value.dtype, value.sizes, "program", "")
+    for graph in xnnpack_graphs(method):
+        readers = {value_id: node for node in reversed(graph.nodes) for value_id in node.inputs}
+        for value_id, value in graph.values.items():
+            if (constant := value.constant) and (node := readers.get(value_id)):
+                module = graph.source_of(node).module
+                weight = Weight(constant.size, value.datatype.name.lower(), value.dims, node.op.name, module)
+                yield constant.key if isinstance(constant, Named) else constant.data, weight
+
+
+def _stored_once(weights: list[tuple[Data, Weight]]) -> Iterator[Weight]:
+    """Keys and constants may share their bytes, as those of a tied table do."""
+    end = 0
+    for start, weight in sorted(
+        ((address(as_bytes(data)), weight) for data, weight in weights), key=lambda pair: (pair[0], -pair[1].bytes)
+    ):
+        if start >= end:
+            end = start + weight.bytes
+            yield weight
+
+
+def _by_size(weights: Iterable[Weight]) -> list[Weight]:
+    return sorted(weights, key=lambda weight: -weight.bytes)
+
+
+def _method_contents(signature: Signature) -> MethodContents:
+    method = signature.method
+
+    def described(names: list[str], indices: tuple[int, ...]) -> list[Argument]:
+        return [_argument(name, method.values[index]) for name, index in zip(names, indices, strict=True)]
+
     return MethodContents(
         name=method.name,
-        inputs=[_argument(name, method.values[i]) for name, i in zip(signature.names, method.inputs, strict=True)],
-        outputs=[_argument("", method.values[index]) for index in method.outputs],
-        delegates=[_delegate_contents(call.delegate, weights) for call in method.delegate_calls],
+        inputs=described(signature.names, method.inputs),
+        outputs=described(signature.result_names, method.outputs),
+        delegates=[_delegate_contents(call.delegate) for call in method.delegate_calls],
         operators_outside=dict(Counter(method.operators).most_common()),
     )
 
@@ -106,18 +154,12 @@ def _argument(name: str, value: ProgramValue) -> Argument:
     return Argument(name, repr(value), None, False)
 
 
-def _delegate_contents(delegate: Delegate, weights: dict[object, Weight]) -> DelegateContents:
+def _delegate_contents(delegate: Delegate) -> DelegateContents:
     if delegate.backend != XNNPACK_BACKEND:
         return DelegateContents(delegate.backend, [])
     graph = read_blob(delegate.blob)
     if not all(value_id in graph.values for node in graph.nodes for value_id in (*node.inputs, *node.outputs)):
         raise FormatError("the file is damaged: a delegate's node refers to a value that it does not define")
-    for node in graph.nodes:
-        module = graph.source_of(node).module
-        for value in (graph.values[value_id] for value_id in node.inputs):
-            if value.constant is not None:
-                weight = Weight(value.constant.size, value.datatype.name.lower(), value.dims, node.op.name, module)
-                weights.setdefault(value.constant, weight)
     return DelegateContents(delegate.backend, [_described(node, graph) for node in graph.nodes], _target(delegate))
 
 

@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
+from xnnlower.checking.ceilings import asked_for
 from xnnlower.checking.coverage import Explanation
 from xnnlower.checking.preparing import prepare
 from xnnlower.checking.verdict import Verification, verify_prepared
@@ -32,6 +34,7 @@ class Lowering(Report):
     explanation: Explanation
     verification: Verification | None
     accuracy: "Accuracy | None" = None  # If anything was quantized.
+    data: dict[str, int] = dataclasses.field(default_factory=dict)  # The size of each .ptd file, by its path.
 
     def to_html(self) -> str:
         """The report on quantization."""
@@ -44,6 +47,8 @@ def lower(
     inputs: Inputs = None,
     *,
     method: str | None = None,
+    state: str = "shared",
+    data: FilePath | None = None,
     target: str = "any",
     runtime: str | None = None,
     precision: str = "fp32",
@@ -62,18 +67,25 @@ def lower(
     **quantization: Unpack[QuantizationOptions],
 ) -> Lowering:
     """Lower the model, check the result against eager, and only then replace `output`."""
-    written = [path for path in (output, save_plan, html) if path is not None]
-    for number, path in enumerate(written):
-        # A plan that was read may be saved in its own place.
-        plan = None if path is save_plan else quantization.get("plan")
-        check_writable(path, [model, inputs, calibration, device, plan])
-        if any(os.path.realpath(path) == os.path.realpath(other) for other in written[:number]):
-            raise ToolError(f"can't write {path}: it is named for two outputs")
-    if written[1:] and not request_of(quantize, **quantization):
+    if data is not None and Path(data).suffix != ".ptd":
+        raise ToolError(f"--data names the file to write the weights to, so {data} must end in .ptd")
+
+    def check_outputs(data_paths: Iterable[FilePath | None]) -> None:
+        written = [path for path in (output, save_plan, html, *data_paths) if path is not None]
+        for number, path in enumerate(written):
+            # A plan that was read may be saved in its own place.
+            plan = None if path is save_plan else quantization.get("plan")
+            check_writable(path, [model, inputs, calibration, device, plan])
+            if any(os.path.realpath(path) == os.path.realpath(other) for other in written[:number]):
+                raise ToolError(f"can't write {path}: it is named for two outputs")
+
+    check_outputs([data])
+    if (save_plan, html) != (None, None) and not request_of(quantize, **quantization):
         raise ToolError("--save-plan and --html report on quantization, so they need --quantize or --plan")
     if device is not None and not tune:
         raise ToolError("--device times the candidates of --tune, so it needs --tune")
     verification = accuracy = None
+    warnings: list[str] = []
     with contextlib.ExitStack() as stack:
         phone = connected(device, serial, stack)
         process = stack.enter_context(StockProcess()) if check else None
@@ -85,6 +97,8 @@ def lower(
             calibration,
             progress,
             quantization,
+            state,
+            None if data is None else Path(data).stem,
             target=target,
             runtime=runtime,
             precision=precision,
@@ -94,22 +108,38 @@ def lower(
         )
         progress("Lowering and tuning" if tune else "Lowering")
         with raising_faults(phone):
-            pte, explanation = prepared.lowered()
-        if pte is None or (check and explanation.missing_kernels):
+            bundle, explanation = prepared.lowered()
+        if bundle is None or (check and explanation.missing_kernels):
             missing = ", ".join(explanation.missing_kernels)
             raise CheckFailed(f"{output} was not written: the runtime has no kernel for {missing}", explanation)
+        data_paths = {name: _data_path(name, output, data) for name in bundle.data}
+        check_outputs(data_paths.values())
+        if data is not None and Path(data).name not in data_paths:
+            prepared.notes.append(f"{data} was not written, since the model has no weight for it.")
         if process:
-            verification = verify_prepared(prepared, pte, tolerance, process, progress)
+            verification = verify_prepared(prepared, bundle, asked_for(tolerance), process, progress)
         if verification and not verification.passed:
             problem = next(outcome.problem for outcome in verification.checks if outcome.problem)
             raise CheckFailed(f"{output} was not written: {problem}", verification)
         if prepared.quantized:
             from xnnlower.checking.assessing import assess  # Slow to import.
 
-            accuracy = assess(prepared.quantized, pte, explanation, process, progress)
-    report = Lowering(os.fspath(output), len(pte), quantize, explanation, verification, accuracy, notes=prepared.notes)
-    with replacing(output) as file:
-        file.write(pte)
+            accuracy, warnings = assess(prepared, bundle, explanation, process, progress)
+    files = {output: bundle.pte} | {data_paths[name]: content for name, content in bundle.data.items()}
+    with contextlib.ExitStack() as drafts:  # None replaces its file before all are written.
+        sizes = [drafts.enter_context(replacing(path)).write(cast(bytes, content)) for path, content in files.items()]
+    apart = dict(zip(map(os.fspath, data_paths.values()), sizes[1:], strict=True))
+    report = Lowering(
+        os.fspath(output),
+        sizes[0],
+        quantize,
+        explanation,
+        verification,
+        accuracy,
+        apart,
+        notes=prepared.notes,
+        warnings=warnings,
+    )
     if accuracy and save_plan is not None:
         with replacing(save_plan) as file:
             file.write(json.dumps(accuracy.plan, indent=2).encode() + b"\n")
@@ -117,3 +147,11 @@ def lower(
         with replacing(html) as file:
             file.write(report.to_html().encode(errors="replace"))
     return report
+
+
+def _data_path(name: str, output: FilePath, data: FilePath | None) -> Path:
+    if data is not None and Path(data).name == name:
+        return Path(data)
+    if Path(name).name != name:
+        raise ToolError(f"the model's weights are tagged for {name}, which is not a plain file name")
+    return Path(output).with_name(name)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from xnnlower import runtime
 from xnnlower.llm.files import LanguageModel
-from xnnlower.loading.pte_files import Signature, reading_files
+from xnnlower.loading.pte_files import DataFiles, Signature, check_weights, listed, reading_files
 from xnnlower.runtime import OperatorProfile
 from xnnlower.runtime.memory import Data
 from xnnlower.runtime.model import read_method
@@ -17,6 +17,7 @@ from xnnlower.runtime.tensors import is_constant, plausible_inputs
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.program import XNNPACK_BACKEND, DelegateCall, KernelCall, Method, Tensor
 from xnnlower.serialization.pte import read_pte
+from xnnlower.stock.bundle import Bundle
 from xnnlower.stock.process import StockProcess
 from xnnlower.stock.tracing import Step, trace
 from xnnlower.support.arrays import Inputs
@@ -71,11 +72,12 @@ def profile(
     threads: int = 1,
     runs: int = 10,
     method: str = "forward",
-    data: FilePath | None = None,
+    data: DataFiles = None,
     phase: str | None = None,
     progress: Progress = no_progress,
 ) -> Profile:
     """Time each operator. Without `inputs`, random ones are made at the file's sizes."""
+    data = listed(data)
     pages = [(path, render) for path, render in ((html, Profile.to_html), (trace, Profile.to_trace)) if path]
     for path, _ in pages:
         check_writable(path, [pte, data, inputs])
@@ -111,25 +113,26 @@ def _profile_method(
     pte: FilePath,
     inputs: Inputs,
     method: str,
-    data: FilePath | None,
+    data: list[FilePath],
     threads: int,
     runs: int,
     notes: list[str],
     progress: Progress,
 ) -> list[OperatorProfile]:
-    signature = Signature.of(read_pte(pte), method)
+    program = read_pte(pte)
+    signature = Signature.of(program, method)
+    check_weights(pte, program, [signature.method], data)
     arguments = (
         plausible_inputs(signature.method.input_values) if inputs is None else signature.arguments(inputs, notes)
     )
     progress(f"Timing {runs} runs")
     try:
-        operators = runtime.profile(pte, arguments, threads, runs, method, data or ())
+        operators = runtime.profile(pte, arguments, threads, runs, method, data)
     except runtime.NotDelegatedError:
         progress("Tracing the method on ExecuTorch's runtime, since it is not fully delegated")
         with StockProcess(threads) as process:
-            request = os.path.abspath(pte), method, arguments, data and os.path.abspath(data), runs
-            steps = process.call("apply", trace, *request)
-        operators = _profile_steps(*read_method(pte, method, data or ()), steps, threads, runs)
+            steps = process.call("apply", trace, *process.paths_of(Bundle.of(pte, data)), method, arguments, runs)
+        operators = _profile_steps(*read_method(pte, method, data), steps, threads, runs)
         outside = sum(row.milliseconds for row in operators if row.module == OUTSIDE)
         whole = sum(step.milliseconds for step in steps.values())
         notes.append(

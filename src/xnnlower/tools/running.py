@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from xnnlower import runtime
-from xnnlower.loading.pte_files import Signature, reading_files
+from xnnlower.loading.pte_files import DataFiles, Signature, check_weights, listed, reading_files
 from xnnlower.serialization.pte import read_pte
+from xnnlower.serialization.requirements import shared_state
+from xnnlower.stock.bundle import Bundle
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.errors import ToolError
@@ -39,27 +41,34 @@ def run(
     *,
     threads: int = 1,
     method: str = "forward",
-    data: FilePath | None = None,
+    data: DataFiles = None,
     progress: Progress = no_progress,
 ) -> Run:
     """Run a method once, and save the results if `output` names a .npz or .npy file.
 
     A fully delegated file runs on our runtime, without torch. Any other runs on ExecuTorch's.
     """
+    data = listed(data)
     if output is not None:
         check_writable(output, [pte, data, inputs])
     notes: list[str] = []
     with reading_files():
-        arguments = Signature.of(read_pte(pte), method).arguments(inputs, notes)
+        program = read_pte(pte)
+        signature = Signature.of(program, method)
+        check_weights(pte, program, [signature.method], data)
+        arguments = signature.arguments(inputs, notes)
+        if shared := shared_state(program):
+            notes.append(f"{method} runs alone, so it finds the first values in {', '.join(shared)}.")
         try:
-            with runtime.load(pte, threads, method, data or ()) as model:
+            with runtime.load(pte, threads, method, data) as model:
                 engine, results = "xnnlower", model(*arguments)
         except (runtime.NotDelegatedError, runtime.LibraryError) as error:
             cause = error if isinstance(error, runtime.LibraryError) else "the file is not fully delegated"
             progress(f"Running on ExecuTorch's runtime, since {cause}")
             with StockProcess(threads) as process:
-                engine, results = "executorch", process.run(pte, arguments, method, data)
-    arrays = {f"output_{number}": np.asarray(result) for number, result in enumerate(results) if result is not None}
+                engine, results = "executorch", process.run(Bundle.of(pte, data), arguments, method)
+    names = [name or f"output_{number}" for number, name in enumerate(signature.result_names)]
+    arrays = {name: np.asarray(result) for name, result in zip(names, results, strict=True) if result is not None}
     if output is not None:
         _save(arrays, output, notes)
     outputs = [Output(name, array.dtype.name, array.shape) for name, array in arrays.items()]

@@ -1,19 +1,22 @@
 """`xnnlower verify`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Unpack
 
 import torch
 
-from xnnlower.checking.building import to_bytes, to_edge
-from xnnlower.checking.comparing import MIXED_TOLERANCE, TOLERANCES, default_tolerance
+from xnnlower.checking import ceilings
+from xnnlower.checking.ceilings import Allowance
+from xnnlower.checking.comparing import default_tolerance
 from xnnlower.checking.preparing import Prepared, prepare
 from xnnlower.checking.verdict import Verification, verify_prepared
 from xnnlower.loading.models import Model, ModelSource
 from xnnlower.loading.programs import is_quantized
-from xnnlower.loading.pte_files import Signature, reading_files
+from xnnlower.loading.pte_files import DataFiles, Signature, check_weights, listed, passes_state, reading_files
 from xnnlower.quantization.schemes import QuantizationOptions
 from xnnlower.serialization.pte import read_pte
+from xnnlower.stock.bundle import Bundle
 from xnnlower.stock.emulator import emulator_for
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.arrays import Inputs
@@ -22,8 +25,6 @@ from xnnlower.support.files import FilePath
 from xnnlower.support.report import Progress, no_progress
 from xnnlower.tools.inspecting import Inspection, inspect
 
-_QUANTIZED_AGAINST_FLOAT = 0.25
-
 
 def verify(
     model: ModelSource,
@@ -31,6 +32,8 @@ def verify(
     inputs: Inputs = None,
     *,
     method: str | None = None,
+    state: str | None = None,
+    data: DataFiles = None,
     target: str = "any",
     runtime: str | None = None,
     precision: str = "fp32",
@@ -42,7 +45,15 @@ def verify(
     **quantization: Unpack[QuantizationOptions],
 ) -> Verification:
     """Check `pte` against the model, or else a fresh lowering. A mismatch or a crash is a result, not an error."""
-    datatypes = set() if pte is None else _datatypes(inspect(pte, method=method))
+    allowance, datatypes = ceilings.asked_for(tolerance), set[str]()
+    if pte is not None:
+        datatypes = _datatypes(inspect(pte, method=method, data=data))
+        with reading_files():
+            program = read_pte(pte)
+            check_weights(pte, program, [program.methods[method]] if method else program.methods.values(), listed(data))
+        state = state or ("passed" if passes_state(program) else None)
+    elif data:
+        raise ToolError("--data gives the weights of a .pte file, so name that too")
     with StockProcess() as process:
         prepared = prepare(
             model,
@@ -52,6 +63,7 @@ def verify(
             calibration,
             progress,
             quantization,
+            state or "shared",
             target=target,
             runtime=runtime,
             precision=precision,
@@ -62,18 +74,25 @@ def verify(
         else:
             for name, loaded in prepared.models.items():
                 _check_same_inputs(loaded, name, pte)
-            tolerance = _tolerance_for(datatypes, prepared) if tolerance is None else tolerance
-        file = pte or to_bytes(to_edge(prepared.programs, prepared.new_partitioner()))
-        emulator = emulator_for(target, file, prepared.notes, progress)
-        return verify_prepared(prepared, file, tolerance, process, progress, emulator)
+            allowance = allowance or _tolerance_for(datatypes, prepared)
+        bundle = Bundle.of(pte or prepared.fresh(), listed(data))
+        emulator = emulator_for(target, bundle.pte, prepared.notes, progress)
+        report = verify_prepared(prepared, bundle, allowance, process, progress, emulator)
+        if not (prepared.quantized and report.passed):
+            return report
+        from xnnlower.checking.assessing import assess  # Slow to import.
+
+        return dataclasses.replace(report, warnings=assess(prepared, bundle, None, None, progress)[1])
 
 
 def _datatypes(contents: Inspection) -> set[str]:
     nodes = (node for method in contents.methods for delegate in method.delegates for node in delegate.nodes)
-    return {weight.datatype for weight in contents.weights} | ({node.datatype for node in nodes} & {"fp16"})
+    return {weight.datatype for weight in (*contents.weights, *contents.weights_apart)} | (
+        {node.datatype for node in nodes} & {"fp16"}
+    )
 
 
-def _tolerance_for(datatypes: set[str], prepared: Prepared) -> float | None:
+def _tolerance_for(datatypes: set[str], prepared: Prepared) -> Allowance | None:
     """For a file that is coarser than the model and the options say."""
     programs = prepared.programs.values()
     if any(datatype.startswith("q") for datatype in datatypes) and not any(map(is_quantized, programs)):
@@ -81,13 +100,14 @@ def _tolerance_for(datatypes: set[str], prepared: Prepared) -> float | None:
             "The file is quantized and the model is not, so the error includes that of quantization. "
             "For a closer check, repeat the --quantize or --plan, and the --calibration, that made the file."
         )
-        return _QUANTIZED_AGAINST_FLOAT
+        return Allowance("quantized file", "the model is not quantized", ceilings.QUANTIZED_AGAINST_FLOAT)
     if (
         "fp16" in datatypes
-        and max(default_tolerance(each, prepared.precision) for each in programs) < TOLERANCES[torch.float16]
+        and max(default_tolerance(each, prepared.precision).limit for each in programs)
+        < ceilings.BY_DTYPE[torch.float16]
     ):
         prepared.notes.append("The file uses float16 and the model does not, as after --precision fp16.")
-        return MIXED_TOLERANCE
+        return Allowance("mixed float16", "the file computes in float16", ceilings.MIXED)
     return None
 
 

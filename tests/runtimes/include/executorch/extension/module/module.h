@@ -24,11 +24,11 @@ class Module {
  public:
   enum class LoadMode { File, Mmap };
 #if MINOR_VERSION < 1
-  Module(const std::string&, LoadMode, Tracer = {});
+  Module(const std::string&, const std::string&, LoadMode, Tracer = {});
 #elif MINOR_VERSION < 3
-  Module(const std::string&, LoadMode, Tracer = {}, Allocator = {}, Allocator = {});
+  Module(const std::string&, const std::string&, LoadMode, Tracer = {}, Allocator = {}, Allocator = {});
 #else
-  Module(const std::string&, LoadMode, Tracer = {}, Allocator = {}, Allocator = {}, bool = false);
+  Module(const std::string&, const std::string&, LoadMode, Tracer = {}, Allocator = {}, Allocator = {}, bool = false);
 #endif
 #if MINOR_VERSION < 3
   runtime::Error load_method(const std::string&, runtime::HierarchicalAllocator* = {}, runtime::EventTracer* = {});
