@@ -1,7 +1,9 @@
 """One export, with a sliding window and a tied table, and all that can be done with its file."""
 
+import io
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -21,8 +23,7 @@ CONTEXT = 200
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    model = tiny.decoder("gemma3_text", vocab_size=1024, num_hidden_layers=1, layer_types=["sliding_attention"])
-    model.lm_head.weight[258:] = 0  # As in models whose table is padded beyond the tokenizer's end.
+    model = tiny.decoder("gemma3_text", vocab_size=1024)  # Its table is padded beyond the tokenizer's end.
     model.generation_config.eos_token_id = [tiny.END, tiny.TURN]
     return tiny.save(tmp_path_factory.mktemp("mon modèle"), model.bfloat16())
 
@@ -36,18 +37,19 @@ def exported(folder, shared_child, tmp_path_factory):
 
 def test_the_file(exported, xnnlower):
     """One test, so that a run on several workers exports once."""
-    for check in (is_lean, tells_the_runner_all, generates_its_likeliest_tokens, stops_at_the_context, is_understood):
+    generating = generates_its_likeliest_tokens, chats_past_the_context, fails_past_its_positions, refuses_bad_prompts
+    for check in (is_lean, tells_the_runner_all, *generating, is_understood):
         check(exported, xnnlower)
 
 
 def is_lean(exported, xnnlower):
     program = read_pte(exported.path)
     method = program.methods["forward"]
-    assert exported.delegates == 2 and 0 < exported.closeness.divergence < 0.1
+    assert exported.delegates == 3 and 0 < exported.closeness.divergence < 0.1
     assert not [name for name in method.operators if "::copy" in name or "index_put" in name]
     graphs = [read_blob(call.delegate.blob) for call in method.delegate_calls]
     inputs = [graph.values[node.inputs[0]] for graph in graphs for node in graph.nodes if node.op is Op.FullyConnected]
-    assert [value.datatype for value in inputs].count(Datatype.QDINT8) == 5  # Four for the layer, and the head.
+    assert [value.datatype for value in inputs].count(Datatype.QDINT8) == 9  # Four for each layer, and the head.
     # The head's weights are the very bytes of the lookup's table.
     tables = [bytes(value.data) for value in method.values if isinstance(value, Tensor) and value.sizes == (1024, 32)]
     (shared,) = [data for data in program.named_data.values() if data in tables]
@@ -79,9 +81,44 @@ def generates_its_likeliest_tokens(exported, xnnlower):
     assert "Answer: 12 tokens at" in outcome.stdout and "\x1b" not in outcome.stdout
 
 
-def stops_at_the_context(exported, xnnlower):
-    report = tools.generate(exported.path, "x" * (CONTEXT - 3), raw=True)
-    assert len(report.tokens) == 3 and "end of the context" in report.notes[0]
+def chats_past_the_context(exported, xnnlower):
+    report = xnnlower("generate", exported.path, "--max-tokens", 20, "a" * 120, "b" * 150, "c", "--json").json
+    tokenizer, fed, ends, wanted = tiny.tokenizer(), [], [], {}
+    for turn, prompt in zip(report["turns"], ("a" * 120, "b" * 150, "c"), strict=True):
+        assert tokenizer.decode(turn["given"]).endswith(f"{'<turn>' * bool(fed)}user: {prompt}<turn>assistant: ")
+        assert turn["text"].rstrip("\ufffd") == tokenizer.decode(turn["tokens"], True).rstrip("\ufffd")
+        ends += range(len(fed) + 128, len(fed) + len(turn["given"]), 128)
+        fed += turn["given"]
+        wanted |= dict(enumerate(turn["tokens"], len(fed)))
+        ends += range(len(fed), len(fed) + len(turn["tokens"]))
+        fed += turn["tokens"][:-1]
+    logits = running.logits_after(exported.path, fed, ends)
+    assert {end: token for end, token in zip(ends, logits.argmax(1), strict=True) if end in wanted} == wanted
+    assert len(fed) > CONTEXT + 128 and "forgot" in report["notes"][-1]
+    with mock.patch("sys.stdin", io.StringIO(f"{'a' * 120}\n\n{'b' * 150}\r\nc")):
+        assert xnnlower("generate", exported.path, "--max-tokens", 20, "--json").json["turns"] == report["turns"]
+    assert logits.shape[1] == 1024 and logits[:, 258:].max() < -1e29
+
+
+def fails_past_its_positions(exported, xnnlower):
+    chat = running.Chat(exported.path, f"{exported.tokenizer}/tokenizer.json", [])
+
+    def answer():
+        chat.ask("x" * 150, 1, 0.0)
+        return [piece.token for piece in iter(chat.next_piece, None)]
+
+    first, *_ = answer(), answer(), answer()
+    with pytest.raises(RuntimeError):
+        answer()
+    chat._runner.reset()
+    assert answer() == first
+    assert (
+        "512 positions"
+        in xnnlower("generate", exported.path, *["x" * 150] * 4, "--raw", "--max-tokens", 1, "--json").error
+    )
+
+
+def refuses_bad_prompts(exported, xnnlower):
     assert "has 200 tokens" in xnnlower("generate", exported.path, "x" * CONTEXT, "--raw").error
     assert "empty" in xnnlower("generate", exported.path, "", "--raw").error
     assert "temperature" in xnnlower("generate", exported.path, "x", "--temperature", 2).error
@@ -133,7 +170,7 @@ def test_bad_input_is_told_before_the_work(folder, xnnlower, tmp_path):
     assert "not a decoder" in error(changed("t5", model_type="t5"))
     assert "quantized already" in error(changed("gptq", quantization_config={"quant_method": "gptq"}))
     assert "tokenizer" in error(changed("bare", without="tokenizer*"))
-    assert "lacks" in error(changed("deeper", num_hidden_layers=2, layer_types=["full_attention"] * 2))
+    assert "lacks" in error(changed("deeper", num_hidden_layers=3, layer_types=["full_attention"] * 3))
     assert (tmp_path / "out.pte").read_text() == "earlier"
     assert not [*tmp_path.glob(".xnnlower*"), *tmp_path.glob("*.tokenizer")]
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.llm import tiny
+from tests.llm.tiny import TEXT
 from xnnlower.llm.judging import with_positions
 from xnnlower.llm.tracing import attentions, trace
 from xnnlower.support.errors import ToolError
 
-TEXT = torch.arange(40)[None] * 5
 LONG_ROPE = {
     "original_max_position_embeddings": 128,
     "rope_parameters": {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [9.0] * 4},
@@ -16,9 +16,9 @@ LONG_ROPE = {
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_graph_gives_what_transformers_gives(family):
-    model = tiny.decoder(family, **{"num_hidden_layers": 1} if family != "gemma3_text" else {})
-    module, expected = trace(model, 512, TEXT)
+def test_the_graph_gives_what_transformers_gives(family, traced):
+    module, expected, positions = traced(family)
+    assert positions == 512
     torch.testing.assert_close(module(*with_positions(TEXT)), expected, atol=1e-4, rtol=0)
     assert [node.args[4] for node in attentions(module)] == ([24, 0] if family == "gemma3_text" else [0])
 
@@ -39,7 +39,8 @@ def test_refusals(family, changes, reason):
 
 
 def test_positions_that_are_rescaled_only_beyond_the_context():
-    module, expected = trace(tiny.decoder("phi3", num_hidden_layers=1, **LONG_ROPE), 128, TEXT)
+    module, expected, positions = trace(tiny.decoder("phi3", num_hidden_layers=1, **LONG_ROPE), 64, TEXT)
+    assert positions == 128
     torch.testing.assert_close(module(*with_positions(TEXT)), expected, atol=1e-4, rtol=0)
 
 

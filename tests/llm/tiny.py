@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 END, TURN = 256, 257
+TEXT = torch.arange(40)[None] * 5
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}<turn>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"

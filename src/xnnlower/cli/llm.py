@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import re
+import sys
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -26,7 +28,7 @@ def add_commands(command: arguments.AddCommand) -> None:
     llm.add_argument(
         "-o", "--output", required=True, metavar="PTE", help="the file to write; the tokenizer goes beside it"
     )
-    llm.add_argument("--context", type=arguments.count, metavar="N", help="tokens of prompt and answer (default: 2048)")
+    llm.add_argument("--context", type=arguments.count, metavar="N", help="tokens to remember (default: 2048)")
     llm.add_argument(
         "--quantize",
         choices=("int4", "int8", "none"),
@@ -42,7 +44,7 @@ def add_commands(command: arguments.AddCommand) -> None:
 
     generate = command("generate", "Answer a prompt with a language model's file, on ExecuTorch's LLM runner.")
     generate.add_argument("pte", metavar="PTE", help="a file from `xnnlower llm`")
-    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("prompt", nargs="*", metavar="PROMPT", help="the turns of a chat (default: lines of stdin)")
     generate.add_argument("--system", metavar="TEXT", help="a system message")
     generate.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     generate.add_argument("--max-tokens", type=arguments.count, metavar="N", help="the most new tokens (default: 256)")
@@ -56,6 +58,8 @@ def _export(report: LlmExport, every_row: bool) -> Parts:
     precision = "float32" if report.quantize == "none" else report.quantize
     yield text(f"Wrote {report.path} ({file_size(report.bytes)}, {precision}) and {report.tokenizer}", "bold")
     yield text(f"{counted(report.delegates, 'delegate')}, and a context of {report.model.context} tokens.")
+    if report.model.positions > report.model.context:
+        yield text(f"A chat can go on to {report.model.positions} tokens, forgetting the oldest.")
     groups = collections.defaultdict(list)
     for layer in report.layers:
         groups[layer.bits, layer.reason].append(layer.rows * layer.columns)
@@ -73,18 +77,22 @@ def _export(report: LlmExport, every_row: bool) -> Parts:
     )
 
 
-def _generate_aloud(console: Console | None, **options: Any) -> Generation:
+def _generate_aloud(console: Console | None, prompt: Sequence[str] = (), **options: Any) -> Generation:
+    prompts = prompt or (line.rstrip("\r\n") for line in sys.stdin if line.strip())
     if console is None:
-        return tools.generate(**options)
+        return tools.generate(prompt=prompts, **options)
+
+    def turns() -> Iterator[str]:
+        options["progress"]("")
+        for each in prompts:
+            yield each
+            console.print()
 
     def show(part: str) -> None:
-        options["progress"]("")
         # Line breaks and tabs are the text's own. A terminal's escapes are not obeyed.
         console.print(Segments([Segment(re.sub(r"[^\n\t]+", lambda match: text(match[0]).plain, part))]), end="")
 
-    report = tools.generate(**options, on_text=show)
-    console.print()
-    return report
+    return tools.generate(prompt=turns(), **options, on_text=show)
 
 
 def _generation(report: Generation, every_row: bool) -> Parts:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401  (defin
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from xnnlower.llm.files import LanguageModel
 from xnnlower.llm.tracing import attentions
 from xnnlower.quantization.graph.stored import add_buffer, operands
 from xnnlower.support.errors import ToolError
@@ -18,53 +21,85 @@ aten, llama = torch.ops.aten, torch.ops.llama
 
 # In the name of each cache whose unwritten slots are read, behind a mask. The file must start them as zeros.
 RING = "ring_cache"
+_NEVER_SAMPLED = -1e30
+
+
+def kept_tokens(context: int) -> int:
+    """The first tokens, which are never forgotten. Attention rests on a few of them, and a system prompt lies there."""
+    return max(4, context // 16)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ring:
-    """A cache for a sliding window. It has room for the window of a chunk's first token, and for the chunk."""
+class _Cache:
+    """How the layers with one window keep their keys and values."""
 
+    name: str
     size: int
-    slots: fx.Node  # Where the new tokens go.
-    mask: fx.Node
-    is_past_window: fx.Node
+    attend: Callable[..., torch.Tensor]
+    state: tuple[fx.Node, ...]  # The last arguments of `attend`.
 
 
-def add_caches(module: fx.GraphModule, context: int, chunk: int) -> None:
+def add_caches(module: fx.GraphModule, form: LanguageModel) -> None:
     graph, layers = module.graph, attentions(module)
     tokens, first_position = graph.find_nodes(op="placeholder")
-    length = tokens.meta["val"].shape[1]
-    _keep_last_position(layers[-1], length)
+    _keep_last_position(layers[-1], tokens.meta["val"].shape[1])
 
     readers = list(first_position.users)
+    kinds = {node: (operands(node)[4], operands(node)[1].meta["val"].shape[1]) for node in layers}
     with graph.inserting_before(first_position.next):
-        start = graph.call_function(_as_number, (first_position,))
-        positions = graph.call_function(_positions, (tokens, first_position))
-        windows = sorted({operands(node)[4] for node in layers if 0 < operands(node)[4] < context})
-        rings = {window: _ring(positions, window, min(window + chunk - 1, context)) for window in windows}
+        positions = graph.call_function(_positions, (tokens, first_position, form.positions))
+        caches = {kind: _cache(form, *kind, first_position, positions) for kind in dict.fromkeys(kinds.values())}
     for reader in readers:
         reader.replace_input_with(first_position, positions)
 
     for node in layers:
-        query, key, value, scale, window = operands(node)
+        query, key, value, scale, _ = operands(node)
         _, heads, _, width = key.meta["val"].shape
-        ring = rings.get(window)
+        cache = caches[kinds[node]]
         # Heads take the place of the batch, so that each one's keys lie together in memory.
-        shape, name = (heads, ring.size if ring else context, 1, width), RING if ring else "cache"
+        empty = functools.partial(torch.zeros, heads, cache.size, 1, width)
         with graph.inserting_before(node):
-            caches = [add_buffer(module, f"{node.name}_{part}_{name}", torch.zeros(shape)) for part in ("key", "value")]
-            arguments = query, key, value, *caches, scale
-            if ring:
-                state = first_position, ring.slots, ring.mask, ring.is_past_window
-                result = graph.call_function(_attend_in_ring, (*arguments, *state))
-            else:
-                result = graph.call_function(_attend_in_cache, (*arguments, start))
+            stored = [add_buffer(module, f"{node.name}_{part}_{cache.name}", empty()) for part in ("key", "value")]
+            result = graph.call_function(cache.attend, (query, key, value, *stored, scale, *cache.state))
             result.meta = dict(node.meta)
             if node is layers[-1]:
                 result = graph.call_function(aten.slice_copy.Tensor, (result, 1, -1))
         node.target, node.args = _by_token, (result,)
     graph.eliminate_dead_code()
     module.recompile()
+
+
+def fit_vocabulary(module: fx.GraphModule, form: LanguageModel, rows: int, usable: Sequence[int]) -> None:
+    """Give a logit for every token, of which only the `usable` can win. The model itself has `rows` of them."""
+    graph = module.graph
+    if len(usable) < form.vocabulary:
+        penalties = torch.full((form.vocabulary,), _NEVER_SAMPLED).index_fill(0, torch.tensor(usable), 0)
+        output = graph.output_node()
+        with graph.inserting_before(output):
+            arguments = output.args[0], add_buffer(module, "penalties", penalties)
+            output.args = (graph.call_function(_penalized, arguments),)
+    if rows < form.vocabulary:
+        tokens, first_position = graph.find_nodes(op="placeholder")
+        with graph.inserting_before(first_position.next):
+            known = graph.call_function(_all_below, (tokens, rows))
+        tokens.replace_all_uses_with(known, lambda reader: reader is not known)
+    module.recompile()
+
+
+def _cache(form: LanguageModel, window: int, heads: int, first_position: fx.Node, positions: fx.Node) -> _Cache:
+    call, room = positions.graph.call_function, min(form.context + form.chunk, form.positions)
+    if 0 < window < room:
+        # Room for the window of a chunk's first token, and for the chunk. So it loses nothing that the model would see.
+        size = min(window + form.chunk - 1, form.positions)
+        slots = call(_for_each_head, (call(torch.remainder, (positions, size)), heads))
+        state = first_position, slots, call(_ring_mask, (positions, window, size)), call(_is_past, (positions, window))
+        return _Cache(RING, size, _attend_in_ring, state)
+    start = call(_start, (first_position, form.context))
+    if form.positions == form.context:
+        return _Cache("cache", room, _attend_in_cache, (start,))
+    last_sight = window - form.chunk if 0 < window < form.positions else None
+    slots = call(_for_each_head, (call(_slots, (positions, form.context, last_sight)), heads))
+    return _Cache("cache", room, _attend_in_cache, (start, slots))
 
 
 def _keep_last_position(last_attention: fx.Node, length: torch.SymInt) -> None:
@@ -96,21 +131,41 @@ def _at_last_position(node: fx.Node, length: torch.SymInt) -> fx.Node | int:
     return node.graph.call_function(aten.slice_copy.Tensor, (node, axes[0], -1))
 
 
-def _ring(positions: fx.Node, window: int, size: int) -> _Ring:
-    call = positions.graph.call_function
-    slots = call(torch.remainder, (positions, size))
-    return _Ring(size, slots, call(_ring_mask, (positions, window, size)), call(_is_past, (positions, window)))
-
-
 # The functions below are traced into the file.
 
 
-def _as_number(position: torch.Tensor) -> Any:
-    return position.item()
+def _all_below(row: torch.Tensor, limit: int) -> torch.Tensor:
+    """The row itself. Otherwise this kernel returns an error, where a quantized lookup would abort the app."""
+    return row.index_select(0, row.amax(1) // limit)
 
 
-def _positions(tokens: torch.Tensor, first_position: torch.Tensor) -> torch.Tensor:
-    return (torch.arange(tokens.shape[1]) + first_position)[None]
+def _penalized(logits: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(logits, (0, len(penalties) - logits.shape[-1])) + penalties
+
+
+def _positions(tokens: torch.Tensor, first_position: torch.Tensor, limit: int) -> torch.Tensor:
+    return _all_below((torch.arange(tokens.shape[1]) + first_position)[None], limit)
+
+
+def _start(first_position: torch.Tensor, context: int) -> Any:
+    return first_position.clamp(max=context).item()
+
+
+def _slots(positions: torch.Tensor, context: int, last_sight: int | None) -> torch.Tensor:
+    """Each token's own slot within the context, and after that the one of the oldest token that is not kept.
+
+    In a layer with a window, the kept tokens go too, on the last lap that begins by `last_sight`.
+    """
+    kept = kept_tokens(context)
+    slots = torch.minimum(positions, (positions + (context - 2 * kept)) % (context - kept) + kept)
+    if last_sight is None:
+        return slots
+    lap = last_sight - (last_sight - context) % (context - kept)
+    return torch.where(positions < lap, slots, (positions + -lap % context) % context)
+
+
+def _for_each_head(slots: torch.Tensor, heads: int) -> torch.Tensor:
+    return slots.expand(heads, -1).contiguous()
 
 
 def _is_past(positions: torch.Tensor, window: int) -> torch.Tensor:
@@ -141,9 +196,18 @@ def _attend_in_cache(
     values: torch.Tensor,
     scale: float,
     start: int,
+    slots: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    arguments = _by_key_head(query, key, value)
-    return llama.sdpa_with_kv_cache(*arguments, keys, values, start, query.shape[2], None, 0.0, True, scale)
+    """Once the context is full, new tokens are attended to in the room behind it, and then move to their `slots`.
+
+    A key holds its position already, so the order of the slots does not matter, and no mask is needed.
+    """
+    query, key, value = _by_key_head(query, key, value)
+    result = llama.sdpa_with_kv_cache(query, key, value, keys, values, start, query.shape[1], None, 0.0, True, scale)
+    if slots is not None:
+        llama.update_cache_with_indices(key, keys, 0, slots)
+        llama.update_cache_with_indices(value, values, 0, slots)
+    return result
 
 
 def _attend_in_ring(
@@ -160,7 +224,6 @@ def _attend_in_ring(
 ) -> torch.Tensor:
     """Given a mask, the operator reads the whole ring. So until the window is full, it is not given one."""
     query, key, value = _by_key_head(query, key, value)
-    slots = slots.expand(len(keys), -1).contiguous()
     llama.update_cache_with_indices(key, keys, 0, slots)
     llama.update_cache_with_indices(value, values, 0, slots)
 

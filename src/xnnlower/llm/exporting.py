@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from xnnlower.llm import running, texts
-from xnnlower.llm.files import LanguageModel, tokenizer_folder
+from xnnlower.llm.caching import fit_vocabulary
+from xnnlower.llm.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
 from xnnlower.llm.judging import Closeness, Reference, piece_ends, sampled_surprise, with_positions
 from xnnlower.llm.lowering import lower_decoder
 from xnnlower.llm.pretrained import Pretrained
@@ -49,35 +50,44 @@ def export(
     pretrained: Pretrained, recipe: Recipe, path: Path, process: StockProcess, notes: list[str], progress: Progress
 ) -> Exported:
     """Write the file and its tokenizer, and try both in `process`."""
-    tokenizer, context, chunk = pretrained.tokenizer, recipe.context, min(_CHUNK, recipe.context)
+    tokenizer, context = pretrained.tokenizer, recipe.context
     samples = texts.calibration_samples(tokenizer, recipe.calibration, context, notes) if recipe.bits else []
     held_out = texts.held_out_sample(tokenizer, context)
-    ends = piece_ends(held_out.shape[1], chunk)
-    rows = [end - 1 for end in ends]
-    save_tokenizer(tokenizer, tokenizer_folder(path), process, notes)
+    ids = save_tokenizer(tokenizer, tokenizer_folder(path), process, notes)
 
     model = pretrained.load()
     progress("Tracing")
     try:
         _check_vocabulary([held_out, *samples], model.get_input_embeddings().num_embeddings)
-        module, logits = trace(model, context, held_out)
+        module, logits, positions = trace(model, context, held_out)
     except ToolError as reason:
         raise ToolError(f"{pretrained.name} can't be served: {reason}") from reason
-    original = logits[0, rows]
-    form = LanguageModel(context, chunk, original.shape[-1], pretrained.end_tokens(model.generation_config))
+    # Where a chunk is as long as the context, the runner ends a chat there.
+    chunk = min(_CHUNK, context - 1 if positions > context else context)
+    ends = piece_ends(held_out.shape[1], chunk)
+    rows, width = [end - 1 for end in ends], logits.shape[-1]
+    usable = [token for token in ids if token < width]
+    original = logits[0, rows][:, usable]
+    end_tokens = pretrained.end_tokens(model.generation_config)
+    form = LanguageModel(context, chunk, max(width, ids[-1] + 1), end_tokens, positions)
     del model, logits  # Now the graph alone holds the weights, and frees those that it replaces.
 
     merge_sibling_linears(module)
     layers = _quantize(module, samples, recipe.bits, progress) if recipe.bits else []
     progress("Computing the reference")
-    reference = Reference.of(module, held_out, rows)
+    reference = Reference.of(module, held_out, rows, usable)
+    fit_vocabulary(module, form, width, usable)
     with replacing(path) as file:
         file.writelines(lower_decoder(module, form, recipe.partitioner, progress))
     del module
 
     progress("Checking on ExecuTorch's runtime")
     got = torch.from_numpy(process.call("apply", running.logits_after, str(path), held_out[0].tolist(), ends))
-    return Exported(form, layers, Closeness.of(got, original), reference.disagreement(got))
+    got, tokenizer_file = got[:, usable], str(tokenizer_folder(path) / TOKENIZER_FILE)
+    fault = reference.disagreement(got) or process.call(
+        "apply", running.fault_in_runner, str(path), tokenizer_file, form
+    )
+    return Exported(form, layers, Closeness.of(got, original), fault)
 
 
 def _check_vocabulary(samples: list[torch.Tensor], vocabulary: int) -> None:

@@ -9,13 +9,16 @@ from typing import Any
 from xnnlower.serialization.program import Program, Tensor
 from xnnlower.support.files import FilePath
 
+TOKENIZER_FILE = "tokenizer.json"
+
 
 @dataclasses.dataclass(frozen=True)
 class LanguageModel:
-    context: int
+    context: int  # The tokens that the cache holds.
     chunk: int  # The most tokens that one call takes.
     vocabulary: int
     end_tokens: list[int]
+    positions: int  # The tokens of a whole chat. Past the context, the oldest are forgotten.
 
     @staticmethod
     def of(program: Program) -> LanguageModel | None:
@@ -34,12 +37,15 @@ class LanguageModel:
         if len(tokens.sizes) != 2 or position.sizes != (1,):
             return None
         context = constants("get_max_context_len") or chunk
-        return LanguageModel(context[0], min(chunk[0], tokens.sizes[1]), logits.sizes[-1], constants("get_eos_ids"))
+        positions = constants("get_max_positions") or context
+        longest_call = min(chunk[0], tokens.sizes[1])
+        return LanguageModel(context[0], longest_call, logits.sizes[-1], constants("get_eos_ids"), positions[0])
 
     def constant_methods(self) -> dict[str, Any]:
         methods = {
             "get_max_context_len": self.context,
             "get_max_seq_len": self.chunk,
+            "get_max_positions": self.positions,
             "get_vocab_size": self.vocabulary,
             "use_kv_cache": True,
             "use_sdpa_with_kv_cache": True,
@@ -51,3 +57,8 @@ class LanguageModel:
 def tokenizer_folder(pte: FilePath) -> Path:
     """Named after the file, so that several models can share a folder."""
     return Path(pte).with_suffix(".tokenizer")
+
+
+def token_ids(stored: dict[str, Any]) -> dict[str, int]:
+    """By name, from the contents of a tokenizer.json."""
+    return stored["model"]["vocab"] | {token["content"]: token["id"] for token in stored["added_tokens"]}

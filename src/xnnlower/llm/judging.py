@@ -21,12 +21,15 @@ class Closeness:
     divergence: float  # The mean Kullback-Leibler divergence from the original's next-token distribution, in nats.
     same_top_token: float  # The share of positions at which both rank the same token first.
     positions: int
+    decibels: float  # The spread of the original's logits over that of their errors.
 
     @staticmethod
     def of(logits: torch.Tensor, original: torch.Tensor) -> Closeness:
         got, want = logits.log_softmax(-1), original.log_softmax(-1)
         divergence = (want.exp() * (want - got)).sum(-1).mean().clamp(min=0)
-        return Closeness(float(divergence), float((got.argmax(-1) == want.argmax(-1)).float().mean()), len(got))
+        same_top_token = (got.argmax(-1) == want.argmax(-1)).float().mean()
+        decibels = -10 * _errors(logits, original).square().mean().log10()
+        return Closeness(float(divergence), float(same_top_token), len(got), float(decibels))
 
 
 def piece_ends(length: int, chunk: int) -> list[int]:
@@ -59,9 +62,9 @@ class Reference:
 
     @staticmethod
     @torch.no_grad()
-    def of(module: fx.GraphModule, tokens: torch.Tensor, rows: list[int]) -> Reference:
-        simulated = module(*with_positions(tokens))[0, rows]
-        exact = _WithoutRounding(module).run(*with_positions(tokens))[0, rows]
+    def of(module: fx.GraphModule, tokens: torch.Tensor, rows: list[int], columns: list[int]) -> Reference:
+        simulated = module(*with_positions(tokens))[0, rows][:, columns]
+        exact = _WithoutRounding(module).run(*with_positions(tokens))[0, rows][:, columns]
         return Reference(exact, _errors(simulated, exact))
 
     def disagreement(self, logits: torch.Tensor) -> str:

@@ -32,7 +32,7 @@ def lower_decoder(
 
 def _lowered(module: fx.GraphModule, form: LanguageModel, partitioner: Any, progress: Progress) -> bytes:
     progress("Adding the cache")
-    add_caches(module, form.context, form.chunk)
+    add_caches(module, form)
     example = torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
     sizes = {1: torch.export.Dim("tokens", min=1, max=form.chunk)}, None
     with failing_as("torch.export can't trace the model with a cache"):

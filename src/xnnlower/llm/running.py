@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import queue
 import statistics
+import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from xnnlower.llm.files import TOKENIZER_FILE, LanguageModel, token_ids
 from xnnlower.llm.needs import require_attention_kernels
 from xnnlower.runtime.timing import seconds_taken
 from xnnlower.stock import runtime as stock_runtime
@@ -50,53 +55,117 @@ def seconds_of_calls(path: str, chunk: int, phases: Sequence[Sequence[tuple[int,
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
-def encoded(tokenizer_file: str, text: str) -> list[int]:
-    """By the runner's own tokenizer."""
-    from pytorch_tokenizers import CppHFTokenizer  # type: ignore[import-untyped]
+class Tokenizer:
+    """The runner's own."""
 
-    tokenizer = CppHFTokenizer()
-    tokenizer.load(tokenizer_file)
-    return list(tokenizer.encode(text, 0, 0))
+    def __init__(self, file: str) -> None:
+        from pytorch_tokenizers import CppHFTokenizer  # type: ignore[import-untyped]
+
+        self._native = CppHFTokenizer()
+        self._native.load(file)
+        self.size: int = self._native.vocab_size()
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._native.encode(text, 0, 0))
+
+    def decode(self, token: int) -> bytes:
+        try:
+            return self._native.decode(token).encode()
+        except UnicodeDecodeError as error:  # The token is part of a character.
+            return error.object
+
+
+def round_trips(tokenizer_file: str, texts: Sequence[str]) -> list[tuple[list[int], str]]:
+    """Each text's tokens, and what an app shows when it gets them one at a time."""
+    tokenizer = Tokenizer(tokenizer_file)
+    encoded = map(tokenizer.encode, texts)
+    return [(tokens, b"".join(map(tokenizer.decode, tokens)).decode(errors="replace")) for tokens in encoded]
 
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """A new token, and when it came, in seconds since the runner was given the prompt."""
-
-    text: str
-    seconds: float
-
-
-# What the runner's thread has made and the caller has not fetched. The last item is None, or what went wrong.
-_PIECES: queue.Queue[Piece | Exception | None] = queue.Queue()
+    token: int
+    data: bytes  # What the app gets for it.
+    seconds: float  # Since the runner was given the prompt.
 
 
-def start_generating(path: str, tokenizer_file: str, prompt: str, most_tokens: int, temperature: float) -> None:
-    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+class Chat:
+    """One runner, which gets turn after turn as on an app's screen."""
 
-    require_attention_kernels()
-    runner = TextLLMRunner(path, tokenizer_file)
-    # Loads the weights, which would otherwise count as the prompt's time.
-    runner.generate("a", GenerationConfig(echo=False, max_new_tokens=1))
-    runner.reset()
+    def __init__(self, path: str, tokenizer_file: str, end_tokens: Sequence[int]) -> None:
+        from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
-    def run() -> None:
+        require_attention_kernels()
+        stored = json.loads(Path(tokenizer_file).read_bytes())
+        self._tokenizer, self._ids, self._end_tokens = Tokenizer(tokenizer_file), token_ids(stored), end_tokens
+        # Python's binding of the runner fails on part of a character. With no decoder, it gives the tokens' names.
+        with tempfile.TemporaryDirectory(prefix="xnnlower-") as folder:
+            copy = Path(folder, TOKENIZER_FILE)
+            copy.write_text(json.dumps(stored | {"decoder": None}))
+            self._runner = TextLLMRunner(path, str(copy))
+        # Loads the weights, which would otherwise count as the prompt's time.
+        self._runner.generate("a", GenerationConfig(echo=False, max_new_tokens=1))
+        self._runner.reset()
+        # What the runner's thread has made and the caller has not fetched. A turn ends in None, or what went wrong.
+        self._pieces: queue.Queue[Piece | Exception | None] = queue.Queue()
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text)
+
+    def ask(self, prompt: str, most_tokens: int, temperature: float) -> None:
+        threading.Thread(target=self._answer, args=(prompt, most_tokens, temperature), daemon=True).start()
+
+    def next_piece(self) -> Piece | None:
+        piece = self._pieces.get()
+        if isinstance(piece, Exception):
+            raise piece
+        return piece
+
+    def _answer(self, prompt: str, most_tokens: int, temperature: float) -> None:
+        from executorch.extension.llm.runner import GenerationConfig
+
+        def take(name: str) -> None:
+            tokens.append(token := self._ids[name])
+            self._pieces.put(Piece(token, self._tokenizer.decode(token), time.perf_counter() - start))
+            if tokens[0] in self._end_tokens:  # The runner overlooks an end that comes first. It stops one token later.
+                self._runner.stop()
+
         torch.set_num_threads(1)  # Attention calls torch's BLAS, which would start threads of its own in this new one.
-        config, start = (
-            GenerationConfig(echo=False, max_new_tokens=most_tokens, temperature=temperature),
-            time.perf_counter(),
-        )
+        tokens: list[int] = []
+        config = GenerationConfig(echo=False, max_new_tokens=most_tokens, temperature=temperature)
+        start = time.perf_counter()
         try:
-            runner.generate(prompt, config, lambda text: _PIECES.put(Piece(text, time.perf_counter() - start)))
-            _PIECES.put(None)
+            self._runner.generate(prompt, config, take)
+            self._pieces.put(None)
         except Exception as error:
-            _PIECES.put(error)
-
-    threading.Thread(target=run, daemon=True).start()
+            self._pieces.put(error)
 
 
-def next_piece() -> Piece | None:
-    piece = _PIECES.get()
-    if isinstance(piece, Exception):
-        raise piece
-    return piece
+_chat: Chat
+
+
+def open_chat(*arguments: Any) -> None:
+    global _chat
+    _chat = Chat(*arguments)
+
+
+def in_chat(method: str, *arguments: Any) -> Any:
+    return getattr(_chat, method)(*arguments)
+
+
+def fault_in_runner(path: str, tokenizer_file: str, form: LanguageModel) -> str:
+    """What an app would find wrong with the file, apart from its logits."""
+    if (size := Tokenizer(tokenizer_file).size) > form.vocabulary:
+        return f"the runner would sample {size} tokens from its {form.vocabulary} logits"
+    chat, session = Chat(path, tokenizer_file, form.end_tokens), Session(path)
+    chat.ask("It", 1, 0.0)
+    (piece,) = iter(chat.next_piece, None)
+    if piece.token != session.step(chat.encode("It"), 0).argmax():
+        return "the runner does not pick its likeliest token"
+    if not session.step([0], form.positions - 1).isfinite().all():
+        return "its logits are NaN or infinite at its last position"
+    try:
+        session.step([0], form.positions)
+    except RuntimeError:
+        return ""
+    return f"it gives no error past its {form.positions} positions"

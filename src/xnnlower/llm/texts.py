@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.resources
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,20 @@ from xnnlower.support.files import FilePath
 _SAMPLE_LENGTH = 512
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 16384
 _CHAT_EVERY = 3
+_PROBES = (
+    "The cat sat on the mat.",
+    "Où est le café ? Ça va, Günther, señor.",
+    "안녕하세요, 세계",
+    "ありがとうございます。ガイド、東京",
+    "Привет, мир! Tiếng Việt, नमस्ते, مرحبا",
+    "🙂 ok 👍🏽👨\u200d👩\u200d👧",
+    " one space first",
+    "   runs  of    spaces   ",
+    " ",
+    "x = 1\n    y  = 2\n\n\tz\r\n",
+    "I'm sure THEY'LL pay $1234567.89, won't they?!",
+    "ﬁve m² \uff21\xa0b\u3000c",
+)
 
 
 def calibration_samples(tokenizer: Any, path: FilePath | None, context: int, notes: list[str]) -> list[torch.Tensor]:
@@ -43,6 +58,13 @@ def held_out_sample(tokenizer: Any, context: int) -> torch.Tensor:
 
 def held_out_text() -> str:
     return _shipped("held_out.txt")
+
+
+def tokenizer_probes(tokenizer: Any) -> list[str]:
+    """Short texts, on which two implementations of a tokenizer are likely to differ if they ever do."""
+    names = [token.content for token in tokenizer.added_tokens_decoder.values()]
+    around = [text for name in names for text in (f"{name}a{name}{name}", f"a {name} b {name}\nc")]
+    return [*_PROBES, *around, *re.split(r"(?<=[.\n])(?=\s)", held_out_text())]
 
 
 def _as_chat(tokenizer: Any, tokens: list[int]) -> list[int]:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from xnnlower.llm import running
-from xnnlower.llm.files import tokenizer_folder
-from xnnlower.llm.texts import held_out_text
+from xnnlower.llm.files import TOKENIZER_FILE, token_ids, tokenizer_folder
+from xnnlower.llm.texts import tokenizer_probes
 from xnnlower.stock.process import RuntimeFailure, StockProcess
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.files import FilePath
 
-TOKENIZER_FILE = "tokenizer.json"
+_REFUSAL = "ExecuTorch's runner can't use the model's tokenizer"
+_LOGGED_ERROR = re.compile(r"^E tokenizers:\S+ (.+)", re.MULTILINE)
 
 
 def check_folder(output: FilePath, model: FilePath) -> None:
@@ -25,21 +28,39 @@ def check_folder(output: FilePath, model: FilePath) -> None:
         raise ToolError(f"can't save the tokenizer in {folder}: it is also an input of this command")
 
 
-def save_tokenizer(tokenizer: Any, folder: Path, process: StockProcess, notes: list[str]) -> None:
-    """The runner has an implementation of its own, which lacks some of Hugging Face's parts. So it is tried here."""
+def save_tokenizer(tokenizer: Any, folder: Path, process: StockProcess, notes: list[str]) -> list[int]:
+    """In a form with which the runner gives transformers' tokens and text. Returns the ids of all tokens."""
+    from xnnlower.llm.tokenizer_rewriting import composes, for_runner
+
     with failing_as("can't save the tokenizer"):
         tokenizer.save_pretrained(folder)
-    if not (folder / TOKENIZER_FILE).is_file():
+    if not (file := folder / TOKENIZER_FILE).is_file():
         raise ToolError(f"the tokenizer has no {TOKENIZER_FILE} form, which ExecuTorch's runner needs")
-    text = held_out_text()
+    stored = json.loads(file.read_bytes())
+    if (kind := stored["model"]["type"]) != "BPE":
+        raise ToolError(f"{_REFUSAL}: it is a {kind} model, and the runner has only BPE")
+    file.write_text(json.dumps(for_runner(stored), ensure_ascii=False), encoding="utf-8")
+    _try_in_runner(tokenizer, file, process)
+    if composes(stored):
+        notes.append("The runner can't compose Unicode. Typed text is composed already; give it other text in NFC.")
+    return sorted(token_ids(stored).values())
+
+
+def _try_in_runner(tokenizer: Any, file: Path, process: StockProcess) -> None:
+    probes = tokenizer_probes(tokenizer)
     try:
-        tokens = process.call("apply", running.encoded, str((folder / TOKENIZER_FILE).resolve()), text)
+        trips = process.call("apply", running.round_trips, str(file.resolve()), probes)
     except RuntimeFailure as failure:
-        raise ToolError(f"ExecuTorch's runner can't use the model's tokenizer: {failure}") from failure
-    if tokens != tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]:
-        notes.append(
-            "ExecuTorch's runner splits text into other tokens than transformers does, which can hurt answers."
-        )
+        logged = _LOGGED_ERROR.search(process.log.read_text(errors="replace"))
+        raise ToolError(f"{_REFUSAL}: {logged[1] if logged else failure}") from failure
+    for text, (tokens, shown) in zip(probes, trips, strict=True):
+        expected = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if tokens != expected:
+            got, wanted = map(tokenizer.convert_ids_to_tokens, (tokens, expected))
+            raise ToolError(f"{_REFUSAL}: it splits {text!r} into {got}, and transformers into {wanted}")
+        # One token at a time, nothing can know that a space is the text's first.
+        if shown.lstrip(" ") != (whole := tokenizer.backend_tokenizer.decode(tokens, False)).lstrip(" "):
+            raise ToolError(f"{_REFUSAL}: it shows {text!r} as {shown!r}, and transformers as {whole!r}")
 
 
 def install_tokenizer(draft: Path, folder: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from typing import Any
 
 import torch
@@ -30,8 +31,8 @@ class _Logits(torch.nn.Module):
 
 
 @torch.no_grad()
-def trace(model: Any, context: int, text: torch.Tensor) -> tuple[fx.GraphModule, torch.Tensor]:
-    """A graph that shares the model's weights, and the logits that transformers itself gives for the tokens of `text`.
+def trace(model: Any, context: int, text: torch.Tensor) -> tuple[fx.GraphModule, torch.Tensor, int]:
+    """A graph that shares the model's weights, transformers' own logits for `text`, and the positions that it has.
 
     Each attention in the graph is one call of `attend`. The model is of no other use afterwards.
     """
@@ -40,12 +41,13 @@ def trace(model: Any, context: int, text: torch.Tensor) -> tuple[fx.GraphModule,
     length = min(_PROBE_LENGTH, context)
     vocabulary = model.get_input_embeddings().num_embeddings
     tokens = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
-    # The context's last positions, where a model that rescales them for long texts would have begun to.
-    probe = tokens, torch.arange(context - length, context)[None]
+    # The last positions of each length, where a model that rescales them for long texts would have begun to.
+    probes = {end: (tokens, torch.arange(end - length, end)[None]) for end in _lengths(model.config, context)}
+    probe = probes[context]
     logits = _Logits(model)
     with failing_as("it does not run in transformers"):
-        expected = logits(*probe)
         original = logits(text, torch.arange(text.shape[1])[None])
+        expected = {end: logits(*each) for end, each in probes.items()}
         logits(tokens, torch.arange(length)[None])  # Undoes such rescaling.
     if not original.isfinite().all():
         raise ToolError("its logits are NaN or infinite in transformers")
@@ -53,19 +55,28 @@ def trace(model: Any, context: int, text: torch.Tensor) -> tuple[fx.GraphModule,
     use_opaque_attention(model)
     _fix_rotary_frequencies(model)
     with failing_as("it does not run with transformers' attention interface"):
-        if not _agree(logits(*probe), expected):
-            raise ToolError(
-                f"with plain attention and fixed rotary frequencies, its logits at position {context - 1} are not its "
-                "own. If it rescales positions for long texts, choose a shorter --context"
-            )
+        right = list(itertools.takewhile(lambda end: _agree(logits(*probes[end]), expected[end]), probes))
+    if not right:
+        raise ToolError(
+            f"with plain attention and fixed rotary frequencies, its logits at position {context - 1} are not its "
+            "own. If it rescales positions for long texts, choose a shorter --context"
+        )
     with failing_as("torch.export can't trace it"):
         lengths = {1: torch.export.Dim.DYNAMIC}
         module = _plain_module(torch.export.export(logits, probe, dynamic_shapes=(lengths, lengths)))
     _tidy(module)
     with failing_as("it can't take one token at a time"):
-        if not attentions(module) or not _agree(_OneAtATime(module).logits(*probe), expected):
+        if not attentions(module) or not _agree(_OneAtATime(module).logits(*probe), expected[context]):
             raise ToolError("it keeps state other than attention's keys and values")
-    return module, original
+    return module, original, right[-1]
+
+
+def _lengths(config: Any, context: int) -> list[int]:
+    """The context, and each longer length at which the model's positions may end or change their meaning."""
+    config = config.get_text_config()
+    longest = getattr(config, "max_position_embeddings", None) or context
+    unscaled = (getattr(config, "rope_parameters", None) or {}).get("original_max_position_embeddings") or context
+    return sorted({context, longest, min(max(unscaled, context), longest)})
 
 
 def attentions(module: fx.GraphModule) -> list[fx.Node]:

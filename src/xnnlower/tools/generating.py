@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import codecs
 import dataclasses
+import functools
 import json
 import os
-import tempfile
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from xnnlower.llm import running
-from xnnlower.llm.files import LanguageModel, tokenizer_folder
+from xnnlower.llm.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
 from xnnlower.llm.needs import require_transformers
 from xnnlower.llm.texts import opening_tokens
-from xnnlower.llm.tokenizers import TOKENIZER_FILE
 from xnnlower.loading.pte_files import reading_files
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.process import StockProcess
@@ -24,17 +25,27 @@ from xnnlower.support.report import Progress, Report, no_progress
 
 
 @dataclasses.dataclass(frozen=True)
-class Generation(Report):
+class Turn:
+    given: list[int]  # The prompt's tokens, with those of the chat template.
     text: str
     tokens: list[int]  # The new ones, with the end token if one came.
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation(Report):
+    """All but `turns` is of the last turn."""
+
+    text: str
+    tokens: list[int]
     prompt_tokens: int
     prompt_tokens_per_second: float
     tokens_per_second: float | None  # None if there was only one, which comes with the prompt.
+    turns: list[Turn] = dataclasses.field(default_factory=list)
 
 
 def generate(
     pte: FilePath,
-    prompt: str,
+    prompt: str | Iterable[str],
     *,
     system: str | None = None,
     raw: bool = False,
@@ -45,7 +56,10 @@ def generate(
     on_text: Callable[[str], None] = no_progress,
     progress: Progress = no_progress,
 ) -> Generation:
-    """Answer the prompt, or with `raw` or no chat template, continue it. `on_text` gets the text as it comes."""
+    """Answer the prompt, or with `raw` or no chat template, continue it. `on_text` gets the text as it comes.
+
+    Several prompts are the turns of one chat. Each is asked for only when the one before it has been answered.
+    """
     if not 0 <= temperature <= 1:
         raise ToolError(f"ExecuTorch's runner takes a temperature from 0 to 1, not {temperature}")
     if max_tokens < 1:
@@ -56,40 +70,61 @@ def generate(
         raise ToolError(f"{pte} is not a language model for ExecuTorch's runner; `xnnlower llm` writes one")
     file = _tokenizer_file(tokenizer_folder(pte) if tokenizer is None else Path(tokenizer))
 
-    with StockProcess(threads) as process, tempfile.TemporaryDirectory(prefix="xnnlower-") as scratch:
+    with StockProcess(threads) as process:
         progress("Loading the model")
-        require_transformers()
-        from tokenizers.decoders import DecodeStream
-        from transformers import AutoTokenizer
+        notes: list[str] = []
+        template = _Template(_open_tokenizer(file, notes), system, raw)
+        process.call("apply", running.open_chat, os.path.abspath(pte), os.path.abspath(file), model.end_tokens)
+        chat = functools.partial(process.call, "apply", running.in_chat)
+        turns: list[Turn] = []
+        position, unread = 0, ""
+        for each in [prompt] if isinstance(prompt, str) else prompt:
+            text = unread + template.following(each) if turns else template.first(each)
+            given = chat("encode", text)
+            _check_prompt(given, position, model, file)
+            position += len(given)
+            most = min(max_tokens, model.context, model.positions - position)
+            chat("ask", text, most, temperature)
+            pieces, answer = _answer(iter(functools.partial(chat, "next_piece"), None), model, on_text)
+            position += len(pieces) - 1
+            if pieces[0].token in model.end_tokens:
+                del pieces[1:]
+            turns.append(Turn(given, answer, [piece.token for piece in pieces]))
+            # The runner never feeds a turn's last token to the model. If that ends the turn, the template has it too.
+            ended = pieces[-1].token in model.end_tokens
+            unread = "" if ended else pieces[-1].data.decode(errors="ignore")
+            if not ended and (note := f"The text was cut off at {_limit(most, max_tokens, model)}.") not in notes:
+                notes.append(note)
+    if not turns:
+        raise ToolError("there is no prompt")
+    if position > model.context:
+        notes.append(f"The chat outgrew the context of {model.context} tokens, so the model forgot its older part.")
+    first, last = pieces[0].seconds, pieces[-1].seconds
+    speed = (len(pieces) - 1) / (last - first) if len(pieces) > 1 else None
+    return Generation(answer, turns[-1].tokens, len(given), len(given) / first, speed, turns, notes=notes)
 
-        with failing_as(f"can't open the tokenizer in {file.parent}"):
-            words: Any = AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)
-        text = _full_prompt(words, prompt, system, raw)
-        runner_file = _without_decoder(file, Path(scratch))
-        given = process.call("apply", running.encoded, runner_file, text)
-        _check_prompt(given, model, file)
-        most = min(max_tokens, model.context - len(given))
 
-        process.call("apply", running.start_generating, os.path.abspath(pte), runner_file, text, most, temperature)
-        tokens, times, answer = [], [], ""
-        stream = DecodeStream(given, skip_special_tokens=True)
-        while piece := process.call("apply", running.next_piece):
-            tokens.append(words.convert_tokens_to_ids(piece.text))
-            times.append(piece.seconds)
-            if tokens[-1] in model.end_tokens:  # The runner itself overlooks an end that comes first.
-                break
-            if part := stream.step(words.backend_tokenizer, tokens[-1]):
-                answer += part
-                on_text(part)
+def _answer(
+    coming: Iterable[running.Piece], model: LanguageModel, on_text: Callable[[str], None]
+) -> tuple[list[running.Piece], str]:
+    """Like an app, this shows a character once all of its bytes have come."""
+    pieces, answer, ended = [], "", False
+    characters = codecs.getincrementaldecoder("utf-8")("replace")
+    for piece in coming:
+        pieces.append(piece)
+        ended |= piece.token in model.end_tokens
+        if not ended and (part := characters.decode(piece.data)):
+            answer += part
+            on_text(part)
+    return pieces, answer
 
-    notes = []
-    if tokens[-1] not in model.end_tokens:
-        limit = (
-            f"the limit of {most} tokens" if most == max_tokens else f"the end of the context, {model.context} tokens"
-        )
-        notes.append(f"The text was cut off at {limit}.")
-    speed = (len(tokens) - 1) / (times[-1] - times[0]) if len(tokens) > 1 else None
-    return Generation(answer, tokens, len(given), len(given) / times[0], speed, notes=notes)
+
+def _limit(most: int, max_tokens: int, model: LanguageModel) -> str:
+    if most == max_tokens:
+        return f"the limit of {most} tokens"
+    if most == model.context or model.positions == model.context:
+        return f"the end of the context, {model.context} tokens"
+    return f"the end of the model's {model.positions} positions"
 
 
 def _tokenizer_file(place: Path) -> Path:
@@ -99,35 +134,62 @@ def _tokenizer_file(place: Path) -> Path:
     return file
 
 
-def _full_prompt(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> str:
-    if raw or not tokenizer.chat_template:
-        if system is not None:
-            raise ToolError(
-                "a system message needs a chat template, and " + ("--raw omits it" if raw else "there is none")
-            )
-        return "".join(tokenizer.convert_ids_to_tokens(opening_tokens(tokenizer))) + prompt
-    chat = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": prompt}]
-    with failing_as("the chat template refuses the prompt"):
-        return str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+def _open_tokenizer(file: Path, notes: list[str]) -> Any:
+    require_transformers()
+    from transformers import AutoTokenizer
+
+    from xnnlower.llm.tokenizer_rewriting import for_runner
+
+    with failing_as(f"can't open the tokenizer in {file.parent}"):
+        tokenizer = AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)
+        if for_runner(stored := json.loads(file.read_bytes())) != stored:
+            notes.append(f"The runner gets parts of {file} wrong, here as in an app. `xnnlower llm` rewrites them.")
+    return tokenizer
 
 
-def _check_prompt(tokens: list[int], model: LanguageModel, tokenizer_file: Path) -> None:
+class _Template:
+    """The text that an app gives the runner for each turn."""
+
+    def __init__(self, tokenizer: Any, system: str | None, raw: bool) -> None:
+        self._tokenizer, self._is_chat = tokenizer, bool(tokenizer.chat_template) and not raw
+        if system is not None and not self._is_chat:
+            reason = "--raw omits it" if raw else "there is none"
+            raise ToolError(f"a system message needs a chat template, and {reason}")
+        self._opening = [] if system is None else [("system", system)]
+
+    def first(self, prompt: str) -> str:
+        if self._is_chat:
+            return self._rendered([("user", prompt)])
+        return "".join(self._tokenizer.convert_ids_to_tokens(opening_tokens(self._tokenizer))) + prompt
+
+    def following(self, prompt: str) -> str:
+        """All that comes after an answer's own text. A template may trim or rewrite a real answer, so none is used."""
+        if not self._is_chat:
+            return prompt
+        answer = uuid.uuid4().hex
+        _, found, rest = self._rendered([("user", "Hello"), ("assistant", answer), ("user", prompt)]).partition(answer)
+        if not found:
+            raise ToolError("the chat template leaves out earlier answers, so a chat can have only one turn")
+        return rest
+
+    def _rendered(self, messages: list[tuple[str, str]]) -> str:
+        chat = [{"role": role, "content": content} for role, content in self._opening + messages]
+        with failing_as("the chat template refuses the prompt"):
+            return str(self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+
+
+def _check_prompt(tokens: list[int], position: int, model: LanguageModel, tokenizer_file: Path) -> None:
     if not tokens:
         raise ToolError("the prompt is empty")
     if len(tokens) >= model.context:
         raise ToolError(
-            f"the prompt has {len(tokens)} tokens, and the file's context of {model.context} must hold the answer too; "
-            "shorten it, or export with a larger --context"
+            f"the prompt has {len(tokens)} tokens, and the runner takes fewer than the file's context of "
+            f"{model.context}; shorten it, or export with a larger --context"
+        )
+    if position + len(tokens) >= model.positions:
+        raise ToolError(
+            f"the chat has reached {position + len(tokens)} tokens, and the file has {model.positions} positions; "
+            "start a new chat"
         )
     if max(tokens) >= model.vocabulary:
         raise ToolError(f"{tokenizer_file} gives token {max(tokens)}, and the model has only {model.vocabulary}")
-
-
-def _without_decoder(file: Path, folder: Path) -> str:
-    """A copy with which the runner gives tokens by their names.
-
-    A token's text can be part of a character, and the runner's Python binding fails on that.
-    """
-    copy = folder / TOKENIZER_FILE
-    copy.write_text(json.dumps(json.loads(file.read_bytes()) | {"decoder": None}))
-    return str(copy)
