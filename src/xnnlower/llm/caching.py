@@ -19,8 +19,6 @@ from xnnlower.support.errors import ToolError
 
 aten, llama = torch.ops.aten, torch.ops.llama
 
-# In the name of each cache whose unwritten slots are read, behind a mask. The file must start them as zeros.
-RING = "ring_cache"
 _NEVER_SAMPLED = -1e30
 
 
@@ -33,7 +31,6 @@ def kept_tokens(context: int) -> int:
 class _Cache:
     """How the layers with one window keep their keys and values."""
 
-    name: str
     size: int
     attend: Callable[..., torch.Tensor]
     state: tuple[fx.Node, ...]  # The last arguments of `attend`.
@@ -59,7 +56,7 @@ def add_caches(module: fx.GraphModule, form: LanguageModel) -> None:
         # Heads take the place of the batch, so that each one's keys lie together in memory.
         empty = functools.partial(torch.zeros, heads, cache.size, 1, width)
         with graph.inserting_before(node):
-            stored = [add_buffer(module, f"{node.name}_{part}_{cache.name}", empty()) for part in ("key", "value")]
+            stored = [add_buffer(module, f"{node.name}_{part}_cache", empty()) for part in ("key", "value")]
             result = graph.call_function(cache.attend, (query, key, value, *stored, scale, *cache.state))
             result.meta = dict(node.meta)
             if node is layers[-1]:
@@ -93,13 +90,13 @@ def _cache(form: LanguageModel, window: int, heads: int, first_position: fx.Node
         size = min(window + form.chunk - 1, form.positions)
         slots = call(_for_each_head, (call(torch.remainder, (positions, size)), heads))
         state = first_position, slots, call(_ring_mask, (positions, window, size)), call(_is_past, (positions, window))
-        return _Cache(RING, size, _attend_in_ring, state)
+        return _Cache(size, _attend_in_ring, state)
     start = call(_start, (first_position, form.context))
     if form.positions == form.context:
-        return _Cache("cache", room, _attend_in_cache, (start,))
+        return _Cache(room, _attend_in_cache, (start,))
     last_sight = window - form.chunk if 0 < window < form.positions else None
     slots = call(_for_each_head, (call(_slots, (positions, form.context, last_sight)), heads))
-    return _Cache("cache", room, _attend_in_cache, (start, slots))
+    return _Cache(room, _attend_in_cache, (start, slots))
 
 
 def _keep_last_position(last_attention: fx.Node, length: torch.SymInt) -> None:

@@ -7,7 +7,9 @@ import os
 import shutil
 from pathlib import Path
 
+from xnnlower.backend.target import Target
 from xnnlower.checking.building import partitioners
+from xnnlower.checking.ceilings import LEAST_SQNR, ruin_warning
 from xnnlower.llm.files import LanguageModel, tokenizer_folder
 from xnnlower.llm.judging import Closeness
 from xnnlower.llm.needs import require_attention_kernels, require_transformers
@@ -90,4 +92,15 @@ def llm(
         layers=result.layers,
         closeness=result.closeness,
         notes=notes,
+        warnings=_warnings(result.closeness, result.layers, Target.of(target, runtime)),
     )
+
+
+def _warnings(closeness: Closeness, layers: list[Layer], target: Target) -> list[str]:
+    warnings = []
+    if target.cpu == "armv8":
+        warnings.append("ExecuTorch's attention kernels need armv8.2 with dot products, and crash on an older Arm CPU.")
+    if layers and closeness.decibels < LEAST_SQNR:
+        worst = [layer.module for layer in sorted(layers, key=lambda layer: layer.decibels)]
+        warnings.append(ruin_warning("the logits", closeness.decibels, worst, "Try --quantize int8, or none."))
+    return warnings
