@@ -74,3 +74,10 @@ def test_pretrained_in_int4(name, xnnlower):
     assert xnnlower("llm", name, "-o", "model.pte", "--json").json["closeness"]["divergence"] < PRETRAINED[name]
     days = xnnlower("generate", "model.pte", "Monday, Tuesday, Wednesday,", "--raw", "--max-tokens", 3).stdout
     assert days.startswith(" Thursday")
+
+
+def test_a_ruined_model_and_an_old_cpu_are_warned_of(xnnlower, tmp_path):
+    folder = tiny.save(tmp_path / "model", tiny.decoder("llama", initializer_range=2.0))
+    report = tools.llm(folder, tmp_path / "model.pte", target="armv8")
+    old_cpu, ruin = report.warnings
+    assert "armv8.2" in old_cpu and report.closeness.decibels < 10 and "--quantize int8" in ruin
