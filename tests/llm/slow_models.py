@@ -77,7 +77,9 @@ def test_pretrained_in_int4(name, xnnlower):
 
 
 def test_a_ruined_model_and_an_old_cpu_are_warned_of(xnnlower, tmp_path):
-    folder = tiny.save(tmp_path / "model", tiny.decoder("llama", initializer_range=2.0))
-    report = tools.llm(folder, tmp_path / "model.pte", target="armv8")
+    model = tiny.decoder("qwen2")
+    for layer in model.model.layers:  # Attention then picks one key, and rounding changes which.
+        layer.self_attn.q_proj.weight *= 30
+    report = tools.llm(tiny.save(tmp_path / "model", model), tmp_path / "model.pte", target="armv8")
     old_cpu, ruin = report.warnings
     assert "armv8.2" in old_cpu and report.closeness.decibels < 10 and "--quantize int8" in ruin
