@@ -35,6 +35,7 @@ def edit(program: ExportedProgram, policy: Policy) -> bool:
         for assertion in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
             graph.erase_node(assertion)
         graph.eliminate_dead_code()
+        assert graph.owning_module is not None
         graph.owning_module.recompile()
     return bool(matches)
 

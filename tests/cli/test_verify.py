@@ -44,6 +44,28 @@ def test_a_small_error_is_allowed_only_where_rounding_moves_eager_as_far(monkeyp
     assert report.passed == any("magnifies" in note for note in report.notes) == passes
 
 
+class Accumulating(torch.nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.register_buffer("offset", torch.zeros(()))
+        self.later = offset
+
+    def forward(self, x):
+        result = (x + self.offset - self.offset).sigmoid() * self.offset.clamp(max=1)
+        self.offset.fill_(self.later)
+        return result
+
+
+@pytest.mark.parametrize(("offset", "passes"), [(1, False), (1500, True)])
+def test_so_is_one_in_a_later_call(monkeypatch, offset, passes):
+    config = CONFIGS[aten.sigmoid.default]
+    nudged = dataclasses.replace(config, visitor=lambda x: add(config.visitor(x), 2e-4))
+    monkeypatch.setitem(CONFIGS, aten.sigmoid.default, nudged)
+    report = tools.verify((Accumulating(offset).eval(), torch.randn(500)))
+    assert not report.checks[0].problem
+    assert report.passed == ([each.name for each in report.allowances] == ["magnified rounding"]) == passes
+
+
 def test_wrong_quantized_lowering_is_located_and_not_written(tmp_path, sigmoid_lowered_as_negation):
     with pytest.raises(tools.CheckFailed) as failure:
         tools.lower(models.gated(), tmp_path / "out.pte", quantize="static")

@@ -91,7 +91,7 @@ def lower_and_explain(
         delegated_flops=delegated_flops,
         refusals=_grouped(partitioner.report, missing, shares),
         missing_kernels=missing,
-        requirements=bundle and requirements_of(read_pte(bundle.pte)),
+        requirements=requirements_of(read_pte(bundle.pte)) if bundle else None,
         notes=notes,
     )
 

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from xnnlower.backend.reading.calls import target_of
-from xnnlower.checking.ceilings import MAGNIFIED_ROUNDING
+from xnnlower.checking.ceilings import MAGNIFIED_ROUNDING, Allowance
 from xnnlower.checking.comparing import compare
 from xnnlower.loading.programs import as_tensors, flat_module
 from xnnlower.support.tensors import to_numpy
@@ -17,7 +17,7 @@ from xnnlower.support.tensors import to_numpy
 _STEPS_PER_SUM = 16  # A sum of n terms in another order is off by about sqrt(n) / 2 steps, and layers sum a thousand.
 
 
-class _Jittering(fx.Interpreter):
+class Jittering(fx.Interpreter):
     """Moves each new float32 tensor by about one step."""
 
     def __init__(self, module: fx.GraphModule) -> None:
@@ -34,8 +34,13 @@ class _Jittering(fx.Interpreter):
 
 
 @torch.no_grad()
-def rounding_allowance(program: ExportedProgram, arguments: Sequence[Any], expected: Sequence[Any]) -> float:
-    results = _Jittering(flat_module(program)).run(*as_tensors(program, arguments))
-    drift, _ = compare([to_numpy(result) for result in pytree.tree_leaves(results)], expected, 0.0)
+def jittered(program: ExportedProgram, arguments: Sequence[Any]) -> list[Any]:
+    results = Jittering(flat_module(program)).run(*as_tensors(program, arguments))
+    return [to_numpy(result) for result in pytree.tree_leaves(results)]
+
+
+def rounding_allowance(moved: Sequence[Any], expected: Sequence[Any]) -> Allowance:
+    drift, _ = compare(moved, expected, 0.0)
     # A larger drift comes from a step function, which our lowerings keep exact.
-    return min(_STEPS_PER_SUM * drift, MAGNIFIED_ROUNDING) if drift < MAGNIFIED_ROUNDING else 0.0
+    limit = min(_STEPS_PER_SUM * drift, MAGNIFIED_ROUNDING) if drift < MAGNIFIED_ROUNDING else 0.0
+    return Allowance("magnified rounding", "the model magnifies it in eager too", limit)

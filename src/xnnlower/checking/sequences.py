@@ -1,17 +1,20 @@
 """Checks a model with state over several calls, since a first call can't show whether the file remembers it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
 from torch.utils import _pytree as pytree
 
-from xnnlower.checking.ceilings import Allowance
+from xnnlower.checking.ceilings import MAGNIFIED_ROUNDING, Allowance
 from xnnlower.checking.comparing import Check, compare
 from xnnlower.checking.preparing import Prepared
+from xnnlower.checking.sensitivity import Jittering, rounding_allowance
 from xnnlower.loading.programs import as_tensors, flat_module
 from xnnlower.loading.sizes import shapes_of
 from xnnlower.loading.state import written_buffers
@@ -36,6 +39,7 @@ def check_sequence(
     prepared: Prepared,
     bundle: Bundle,
     tolerances: Mapping[str, float],
+    are_default: bool,
     process: StockProcess,
     allowances: list[Allowance],
 ) -> list[Check]:
@@ -58,16 +62,21 @@ def check_sequence(
         results = process.run_in_order(bundle, [(call.method, call.arguments) for call in calls], shares_memory)
     except RuntimeFailure as error:
         return [Check((), math.inf, f"in a series of calls, {error}", call=1)]
-    checks = []
+    checks, jittered = [], functools.cache(lambda: _eager_calls(prepared, step, Jittering))
     for number, (call, result) in enumerate(zip(calls, results, strict=True), 1):
         distance, problem = compare(result, call.expected, tolerances[call.method])
+        if problem and are_default and distance <= MAGNIFIED_ROUNDING:
+            allowance = rounding_allowance(jittered()[number - 1].expected, call.expected)
+            if distance <= allowance.limit:
+                allowances.append(allowance)
+                problem = ""
         problem = problem and f"in call {number} of a series, {problem}"
         checks.append(Check(shapes_of(call.arguments), distance, problem, method=call.method, call=number))
     return checks
 
 
 @torch.no_grad()
-def _eager_calls(prepared: Prepared, step: int) -> list[_Call]:
+def _eager_calls(prepared: Prepared, step: int, runner: type[fx.Interpreter] = fx.Interpreter) -> list[_Call]:
     modules = {name: flat_module(program) for name, program in prepared.programs.items()}
     state: dict[str, torch.Tensor] = {}
     written = {name for program in prepared.programs.values() for name in written_buffers(program)}
@@ -83,7 +92,7 @@ def _eager_calls(prepared: Prepared, step: int) -> list[_Call]:
                 arguments = model.samples[turn % len(model.samples)]
             else:
                 arguments = [_varied(argument, turn, step) for argument in model.arguments]
-            results = pytree.tree_leaves(modules[name](*as_tensors(prepared.programs[name], arguments)))
+            results = pytree.tree_leaves(runner(modules[name]).run(*as_tensors(prepared.programs[name], arguments)))
             # A result may be the buffer itself, which later calls change.
             calls.append(_Call(name, arguments, [to_numpy(x.clone() if torch.is_tensor(x) else x) for x in results]))
     return calls

@@ -13,7 +13,7 @@ from xnnlower.checking.comparing import Check, check, compare, default_tolerance
 from xnnlower.checking.divergence import Divergence, first_divergence
 from xnnlower.checking.layerwise import Twin
 from xnnlower.checking.preparing import Prepared
-from xnnlower.checking.sensitivity import rounding_allowance
+from xnnlower.checking.sensitivity import jittered, rounding_allowance
 from xnnlower.checking.sequences import check_sequence
 from xnnlower.loading.programs import is_quantized, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes, shapes_of
@@ -66,7 +66,8 @@ def verify_prepared(
     checks = [each for part in parts.values() for each in part.checks]
     allowances += [each for part in parts.values() for each in part.allowances]
     if not any(each.problem or each.noise is not None for each in checks):
-        checks += check_sequence(prepared, pte, {name: x.tolerance for name, x in parts.items()}, process, allowances)
+        limits = {name: part.tolerance for name, part in parts.items()}
+        checks += check_sequence(prepared, pte, limits, tolerance is None, process, allowances)
     elif any(map(written_buffers, prepared.programs.values())) and not any(each.problem for each in checks):
         allowances.append(Allowance("state unchecked", "the first call drifts already, so later ones tell nothing"))
     for each in checks:
@@ -158,10 +159,11 @@ class _Judge:
     def verdict(self, run: _EagerRun, runner: StockProcess | Runner, pte: Bundle | None = None) -> Check:
         pte = pte or self._pte
         outcome, results = check(runner, pte, run.arguments, run.expected, self.allowed, self._method)
-        is_near = self._is_default and self.allowed < outcome.error <= ceilings.MAGNIFIED_ROUNDING
-        if is_near and outcome.error <= (allowance := rounding_allowance(self._program, run.arguments, run.expected)):
-            self.allowances.append(Allowance("magnified rounding", "the model magnifies it in eager too", allowance))
-            self.allowed, outcome = allowance, dataclasses.replace(outcome, problem="")
+        if self._is_default and self.allowed < outcome.error <= ceilings.MAGNIFIED_ROUNDING:
+            allowance = rounding_allowance(jittered(self._program, run.arguments), run.expected)
+            if outcome.error <= allowance.limit:
+                self.allowances.append(allowance)
+                self.allowed, outcome = allowance.limit, dataclasses.replace(outcome, problem="")
         has_layers = run.unquantized is not None and is_quantized(self._program) and math.isfinite(outcome.error)
         if not has_layers or not (self._is_default or outcome.problem):
             return outcome

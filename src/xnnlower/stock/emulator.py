@@ -58,7 +58,7 @@ def unpacked_wheel(version: str, platform: str, progress: Progress = no_progress
         progress(f"Downloading ExecuTorch {version} for {platform}, once")
         with draft_folder(home.parent) as folder:
             choice = ["--no-deps", "--only-binary=:all:", "--python-version=3.11", f"--platform={platform}"]
-            command = [sys.executable, "-m", "pip", "download", *choice, "-d", folder, f"executorch=={version}"]
+            command = [sys.executable, "-m", "pip", "download", *choice, "-d", str(folder), f"executorch=={version}"]
             run_step(f"downloading ExecuTorch {version}", command)
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
                 wheel.extractall(Path(folder, "unpacked"))

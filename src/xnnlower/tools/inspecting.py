@@ -106,9 +106,9 @@ def inspect(pte: FilePath, *, method: str | None = None, data: DataFiles = None)
 
 def _weights(method: Method) -> Iterator[tuple[Data | str, Weight]]:
     """Each with its bytes, or with the key that finds them."""
-    for value in method.values:
-        if isinstance(value, Tensor) and (place := value.external_key or value.data):
-            yield place, Weight(byte_size(value), value.dtype, value.sizes, "program", "")
+    for tensor in method.values:
+        if isinstance(tensor, Tensor) and (place := tensor.external_key or tensor.data):
+            yield place, Weight(byte_size(tensor), tensor.dtype, tensor.sizes, "program", "")
     for graph in xnnpack_graphs(method):
         readers = {value_id: node for node in reversed(graph.nodes) for value_id in node.inputs}
         for value_id, value in graph.values.items():
@@ -118,7 +118,7 @@ def _weights(method: Method) -> Iterator[tuple[Data | str, Weight]]:
                 yield constant.key if isinstance(constant, Named) else constant.data, weight
 
 
-def _stored_once(weights: list[tuple[Data, Weight]]) -> Iterator[Weight]:
+def _stored_once(weights: Iterable[tuple[Data, Weight]]) -> Iterator[Weight]:
     """Keys and constants may share their bytes, as those of a tied table do."""
     end = 0
     for start, weight in sorted(
