@@ -11,13 +11,13 @@ from torch.export import ExportedProgram
 
 from xnnlower.backend import insides, operators  # noqa: F401  (registers the configs)
 from xnnlower.backend.context import PLACEMENT, Context
+from xnnlower.backend.facts import FACTS, facts_of
 from xnnlower.backend.frontend.emitter import Emitter
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.weights import SMALL
 from xnnlower.backend.output.encoding import Encoded, encode
 from xnnlower.backend.passes.stages import Job, lowered
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.backend.reading.facts import FACTS
 from xnnlower.backend.tuning.measuring import Tuner
 from xnnlower.serialization.blob import write_blob
 from xnnlower.serialization.graph import Inline
@@ -88,7 +88,7 @@ def compile_program(program: ExportedProgram, context: Context, shared: Collecti
     calls = [node for node in graph.nodes if node.op == "call_function"]
     for node in sorted(calls, key=lambda node: node.meta[PLACEMENT].position):
         emitter.emit(node)
-    outputs = [emitter.output(node) for node in graph.output_node().args[0]]
+    results = graph.output_node().args[0]
     tuner = Tuner(context, calls[0].meta[PLACEMENT]) if context.options.tuned_threads else None
 
     def write(outputs: Sequence[Node]) -> Encoded:
@@ -98,4 +98,6 @@ def compile_program(program: ExportedProgram, context: Context, shared: Collecti
         assert context.target.has_runtime(needed), f"{reason} needs ExecuTorch {needed}"
         return encoded
 
-    return lowered(outputs, Job(context, emitter.inputs, [*shared, *constants.looked_up_addresses()], tuner), write)
+    needs = [facts_of(node).needs for node in results]
+    job = Job(context, emitter.inputs, needs, [*shared, *constants.looked_up_addresses()], tuner)
+    return lowered(list(map(emitter.output, results)), job, write)

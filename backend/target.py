@@ -6,7 +6,6 @@ The CPU decides speed only, since every file is right on every CPU.
 from __future__ import annotations
 
 import dataclasses
-import enum
 import functools
 import platform
 import re
@@ -14,34 +13,11 @@ import re
 import cpuinfo
 from packaging.version import Version
 
+from xnnlower.backend.cpus import CPUS, Cpu, Feature
 from xnnlower.serialization.requirements import INT64_RESULTS
 
-
-class Feature(enum.Flag):
-    NONE = 0
-    NEON = enum.auto()
-    DOT_PRODUCT = enum.auto()
-    FLOAT16 = enum.auto()  # Arithmetic in float16. x86 only stores it.
-    I8MM = enum.auto()
-    SME2 = enum.auto()
-    AVX2 = enum.auto()
-    AVX512 = enum.auto()
-
-
-_ARMV8_2 = Feature.NEON | Feature.DOT_PRODUCT | Feature.FLOAT16
-_CPUS = {
-    "any": Feature.NONE,
-    "armv8": Feature.NEON,
-    "armv8.2": _ARMV8_2,
-    "armv8.6": _ARMV8_2 | Feature.I8MM,
-    "armv9.2": _ARMV8_2 | Feature.I8MM | Feature.SME2,
-    "avx2": Feature.AVX2,
-    "avx512": Feature.AVX2 | Feature.AVX512,
-}
 DEFAULT_RUNTIME = "1.4.1"
-TARGET_NAMES = (*_CPUS, "host")
-# The flag by which each kind of CPU is told from those before it.
-_FLAGS = {"sme2": "armv9.2", "i8mm": "armv8.6", "asimddp": "armv8.2", "avx512f": "avx512", "avx2": "avx2"}
+TARGET_NAMES = (*CPUS, "host")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +48,12 @@ class Target:
         """A file that names no runtime may meet any, and the oldest crash on such a result."""
         return self.runtime is not None and self.has_runtime(INT64_RESULTS)
 
+    @property
+    def row(self) -> Cpu:
+        return CPUS[self.cpu]
+
     def has(self, feature: Feature) -> bool:
-        return feature in _CPUS[self.cpu]
+        return feature in self.row.features
 
 
 @functools.cache
@@ -81,4 +61,4 @@ def _host() -> str:
     # macOS and Windows list no flags on Arm. Their CPUs all have dot products and float16.
     oldest = {"aarch64": "armv8", "arm64": "armv8.2"}.get(platform.machine().lower())
     flags = cpuinfo.get_cpu_info().get("flags", ())
-    return next((cpu for flag, cpu in _FLAGS.items() if flag in flags), oldest or "any")
+    return next((name for name, cpu in reversed(CPUS.items()) if cpu.flag in flags), oldest or "any")

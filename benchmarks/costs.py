@@ -15,7 +15,7 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 
 from xnnlower import XnnpackPartitioner
-from xnnlower.backend.cost.model import CostModel
+from xnnlower.backend.passes.choose.model import CostModel
 from xnnlower.backend.target import TARGET_NAMES, Target
 from xnnlower.backend.tuning import measuring
 from xnnlower.stock.emulator import CPUS, emulator

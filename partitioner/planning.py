@@ -11,17 +11,17 @@ from torch.export import ExportedProgram
 from xnnlower.backend.context import Context
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.frontend.checks import check
-from xnnlower.backend.reading.bodies import DELEGABLE, all_bodies, bodies_of
+from xnnlower.backend.reading.bodies import DELEGABLE, all_nodes, bodies_of
 from xnnlower.backend.reading.calls import is_item, is_within, item_of, module_of, tensors_of
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.partitioner import cutting, grouping
 from xnnlower.partitioner.branch_order import bears_reordering
+from xnnlower.partitioner.int64 import stranded
 from xnnlower.partitioner.layouts import readers_of_unsettled
 from xnnlower.partitioner.selection import Selection, float_linear_weights
 from xnnlower.partitioner.state import shared_state
 from xnnlower.partitioner.studying import study
 from xnnlower.partitioner.trial import attempt, try_delegate
-from xnnlower.partitioner.whole_numbers import stranded
 
 _IDLE = Unsupported("no delegated computation is next to it, and a delegate would only pass the tensor through")
 _OUT_OF_REACH = Unsupported("ExecuTorch delegates nothing inside this kind of loop", "Write the loop with scan or map.")
@@ -59,13 +59,14 @@ class Plan:
 
 
 def plan(program: ExportedProgram, policy: Policy) -> Plan:
-    return _plan(program.graph, policy.constants(program), policy)
+    constants = policy.constants(program)
+    return _plan(program.graph, constants, policy, study(program.graph_module, constants, policy.float32_modules))
 
 
-def _plan(graph: fx.Graph, constants: Constants, policy: Policy, caller: fx.Node | None = None) -> Plan:
+def _plan(graph: fx.Graph, constants: Constants, policy: Policy, ruled_out: dict[fx.Node, Unsupported]) -> Plan:
     nodes = list(graph.nodes)
     operators = [node for node in nodes if _computes_tensors(node)]
-    refusals = study(graph, constants, caller, policy.float32_modules) | {
+    refusals = ruled_out | {
         node: error for node in operators if node not in constants and (error := policy.objection(node, constants))
     }
     if not bears_reordering(graph):
@@ -96,11 +97,10 @@ def _plan(graph: fx.Graph, constants: Constants, policy: Policy, caller: fx.Node
     delegates = _delegates(nodes, assignment)
     for node, body in [(flow, body) for flow in operators for body in bodies_of(flow)]:
         if node.target in DELEGABLE:
-            inner = _plan(body.graph, constants, policy, node)
+            inner = _plan(body.graph, constants, policy, ruled_out)
             delegates, outside = delegates + inner.delegates, outside | inner.refusals
         else:
-            held = (each for module in (body, *all_bodies(body)) for each in module.graph.nodes)
-            outside |= dict.fromkeys(filter(_computes_tensors, held), _OUT_OF_REACH)
+            outside |= dict.fromkeys(filter(_computes_tensors, all_nodes(body)), _OUT_OF_REACH)
     return Plan(delegates, outside)
 
 

@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from xnnlower.backend.operators.registry import CONFIGS, Trait, aten
-from xnnlower.backend.reading.bodies import all_bodies
+from xnnlower.backend.reading.bodies import all_nodes, with_bodies
 from xnnlower.backend.reading.calls import is_item, tensors_of
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.partitioner.grouping import is_idle
@@ -60,7 +60,7 @@ def always_delegated(program: ExportedProgram, targets: set[OpOverload], policy:
     if not uses:
         return []
     constants = policy.constants(program)
-    reached = {program.graph, *(body.graph for body in all_bodies(program.graph_module, delegable_only=True))}
+    reached = {module.graph for module in with_bodies(program.graph_module, delegable_only=True)}
     return [
         target
         for target, nodes in uses.items()
@@ -69,8 +69,7 @@ def always_delegated(program: ExportedProgram, targets: set[OpOverload], policy:
 
 
 def calls_in(program: ExportedProgram) -> list[fx.Node]:
-    modules = (program.graph_module, *all_bodies(program.graph_module))
-    return [node for module in modules for node in module.graph.nodes if node.op == "call_function"]
+    return [node for node in all_nodes(program.graph_module) if node.op == "call_function"]
 
 
 def lowers_alone(node: fx.Node, constants: Constants, policy: Policy) -> bool:

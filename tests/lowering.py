@@ -13,7 +13,7 @@ from executorch.exir import EdgeCompileConfig, to_edge, to_edge_transform_and_lo
 from torch.utils import _pytree as pytree
 
 from xnnlower import XnnpackPartitioner, runtime
-from xnnlower.backend.reading.bodies import all_bodies
+from xnnlower.backend.reading.bodies import all_nodes
 from xnnlower.serialization.blob import read_blob
 from xnnlower.stock import runtime as stock_runtime
 
@@ -60,7 +60,7 @@ class Lowered:
 def summarize(edge, report=()):
     top = edge.exported_program().graph_module
     graphs, outside = [], []
-    for node in (each for module in (top, *all_bodies(top)) for each in module.graph.nodes):
+    for node in all_nodes(top):
         if node.op == "get_attr" and hasattr(
             delegate := getattr(node.graph.owning_module, node.target), "processed_bytes"
         ):

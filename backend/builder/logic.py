@@ -4,8 +4,8 @@ import math
 
 from xnnlower.backend.builder.elementwise import Operand, binary, clamp, multiply, subtract, unary
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.facts import FLOAT_MAX
 from xnnlower.backend.ir.kinds import Virtual
-from xnnlower.backend.ir.ranges import FLOAT_MAX
 from xnnlower.serialization.graph import Op
 
 

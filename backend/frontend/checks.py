@@ -5,11 +5,11 @@ from torch import fx
 
 from xnnlower.backend.context import Options
 from xnnlower.backend.errors import Unsupported
+from xnnlower.backend.facts import facts_of
 from xnnlower.backend.ir.sizes import shape_of
 from xnnlower.backend.operators.registry import Call, OpConfig, Trait, aten, config_of
 from xnnlower.backend.reading.calls import defaults_of, target_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.backend.reading.facts import facts_of
 
 _INTEGER_WORK = "Nothing, if it prepares indices or masks: integer work runs ahead of the delegate."
 _ADVICE = {
@@ -21,14 +21,19 @@ _TRAINING = ("_native_batch_norm_legit_functional", "native_dropout", "bernoulli
 
 def check(node: fx.Node, constants: Constants, options: Options) -> None:
     """Raises Unsupported with the first reason to refuse the node."""
-    config, target = config_of(node), target_of(node)
-    if config is None or target is None:
+    if (config := config_of(node)) is None:
         raise _unknown(node)
     call = Call(node, constants)
     _check_types(call, config, options)
+    check_arguments(call, config)
+
+
+def check_arguments(call: Call, config: OpConfig) -> None:
     for constraint in config.constraints:
         if not constraint.holds(call):
             raise Unsupported(constraint.reason, constraint.advice)
+    target = target_of(call.node)
+    assert target is not None
     defaults = defaults_of(target)
     for name, given in call.arguments.items():
         if name not in config.parameters and name not in config.ignored and given != defaults.get(name):

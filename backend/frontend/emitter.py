@@ -14,20 +14,20 @@ from torch import fx
 
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize, Unsupported
+from xnnlower.backend.facts import Need, facts_of
 from xnnlower.backend.frontend import boundary
-from xnnlower.backend.frontend.precision import computes_in_half, is_rounded
+from xnnlower.backend.frontend.rounding import computes_in_half, is_rounded
+from xnnlower.backend.frontend.visiting import visit
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
-from xnnlower.backend.ir.sizes import Size, Varying, example_shape, shape_of, size_of
+from xnnlower.backend.ir.sizes import Size, Varying, example_shape, shape_of
 from xnnlower.backend.ir.weights import LARGE, Weights
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.casts import cast
-from xnnlower.backend.operators.quantization import integer_values
-from xnnlower.backend.operators.registry import Call, OpConfig, Trait, config_of, has_trait
-from xnnlower.backend.reading.calls import arguments_of, is_item, item_of, tensors_of, value_of
+from xnnlower.backend.operators.registry import Call, Trait, config_of, has_trait
+from xnnlower.backend.reading.calls import is_item, item_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.backend.reading.facts import facts_of
 from xnnlower.serialization.graph import WEIGHTED
 
 _STRUCTURAL = Trait.MOVES | Trait.QUANTIZATION
@@ -94,21 +94,8 @@ class Emitter:
                 self._stored_elements[node] = max(stored, 1)
 
     def _visit(self, node: fx.Node) -> None:
-        config = config_of(node)
-        assert config is not None
         expected = [Result(shape_of(value), value.dtype) for value in tensors_of(node)]
-        arguments = arguments_of(node)
-        given = {name: self._argument(name, arguments[name], config) for name in config.parameters & arguments.keys()}
-        if "out" in config.parameters:
-            given["out"] = expected[0]
-        if "dtypes" in config.parameters:
-            given["dtypes"] = {name: value_of(x).dtype for name, x in arguments.items() if isinstance(x, fx.Node)}
-        if "used" in config.parameters:
-            given["used"] = [item_of(user)[1] for user in node.users if user.users]
-        if "exact" in config.parameters:
-            given["exact"] = facts_of(node).exact
-        result = config.visitor(**given)
-        results = result if isinstance(result, list) else [result]
+        results = visit(node, self._value)
         if is_rounded(node):
             pairs = zip(results, expected, strict=False)
             results = [x if x.is_constant or not dtype.is_floating_point else cast(x, dtype) for x, (_, dtype) in pairs]
@@ -124,25 +111,6 @@ class Emitter:
             if isinstance(piece.size, Varying):
                 self._zeros(piece.size)
         self._values[node] = results[0] if isinstance(value_of(node), torch.Tensor) else results
-
-    def _argument(self, name: str, given: Any, config: OpConfig) -> Any:
-        if isinstance(given, list | tuple):
-            return [self._argument(name, item, config) for item in given]
-        if not isinstance(given, fx.Node):
-            return given
-        value = value_of(given)
-        if isinstance(value, torch.Tensor):
-            tensor = self._value(given)
-            if config.traits & Trait.QUANTIZATION:
-                return tensor
-            if not isinstance(tensor, Tensor):
-                raise Unsupported("it reads a quantization parameter that XNNPACK keeps to itself")
-            return tensor if tensor.node.type == FLOAT else integer_values(tensor)
-        if isinstance(value, int | torch.SymInt):
-            size = size_of(value)
-            if isinstance(size, int) or name in config.dynamic_sizes:
-                return size
-        raise NeedsStaticSize(f"its argument `{name}` is computed at run time")
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self._values:
@@ -168,7 +136,9 @@ class Emitter:
             if node.op is not Virtual.ZEROS:
                 # A bias that does not join its layer must be added before the sum is rounded.
                 is_half = in_half and (node.op in WEIGHTED or not has_trait(origin, Trait.WEIGHTED))
-                node.origins, node.precision, node.exact = (origin,), HALF if is_half else FLOAT, facts_of(origin).exact
+                node.origins, node.precision = (origin,), HALF if is_half else FLOAT
+                # The other needs are worked out node by node, once the weights can be read.
+                node.needs = facts_of(origin).needs & Need.EXACT
                 for axis, size in enumerate(node.shape):
                     if isinstance(size, Varying):
                         self._measures.setdefault(size, (node, axis))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from xnnlower.backend.facts import Need, facts_of
 from xnnlower.backend.ir.folding import FOLDS
 from xnnlower.backend.ir.kinds import BFLOAT, FLOAT, HALF, MOVEMENT, Type, Virtual
 from xnnlower.backend.ir.sizes import Shape, example, product
@@ -17,7 +18,7 @@ from xnnlower.serialization.graph import Bounds, Op
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """Only the emitter and the rewriter write to a node, to label it just after a visitor or rule has made it."""
+    """A node is written to only to label it, with the fields from `precision` on."""
 
     op: Op | Virtual
     inputs: tuple[Node, ...]
@@ -28,7 +29,8 @@ class Node:
     type: Type = FLOAT
     # Visitors compute in float32. This is the type that the model asked for, if the node may run in it.
     precision: Type = FLOAT
-    exact: bool = False  # A step function reads it, so no rule may change how it is rounded.
+    needs: Need = Need.NONE  # No rewrite that breaks one of these applies to it.
+    lowering: str = ""  # The name of the candidate for a heavy layer that it belongs to.
     origins: tuple[torch.fx.Node, ...] = ()
 
     def __post_init__(self) -> None:
@@ -53,6 +55,10 @@ class Node:
     def source(self) -> Node:
         return self.inputs[0]
 
+    @property
+    def keeps_float32(self) -> bool:
+        return any(facts_of(origin).keeps_float32 for origin in self.origins)
+
     def but(self, **changes: Any) -> Node:
         return dataclasses.replace(self, **changes)
 
@@ -64,7 +70,7 @@ class Node:
         """Equal for nodes that compute the same thing."""
         params = self.params.identity if self.op is Virtual.CONSTANT else self.params
         only_moves = self.is_constant or self.op in MOVEMENT or self.op in (Op.Convert, Virtual.INPUT)
-        rounding = None if only_moves else (self.precision, self.exact)
+        rounding = None if only_moves else (self.precision, self.needs)
         return self.op, self.inputs, self.shape, params, self.flags, self.bounds, self.type, rounding
 
 
@@ -88,11 +94,12 @@ def in_order(outputs: Iterable[Node], done: Container[Node] = ()) -> list[Node]:
     return order
 
 
-def substitute(outputs: Sequence[Node], change: Callable[[Node], Node], done: Container[Node] = ()) -> list[Node]:
-    """Rebuild the graph once, inputs first, with each node that is not done replaced by what `change` returns."""
+def substitute(outputs: Sequence[Node], change: Callable[[Node, Node], Node], done: Container[Node] = ()) -> list[Node]:
+    """Rebuild the graph once, inputs first. For each node that is not done, `change` gets a copy that reads the new
+    inputs, and the node as it was."""
     new: dict[Node, Node] = {}
     for node in in_order(outputs, done):
-        new[node] = change(node.but(inputs=tuple(new.get(source, source) for source in node.inputs)))
+        new[node] = change(node.but(inputs=tuple(new.get(source, source) for source in node.inputs)), node)
     return [new[node] for node in outputs]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch.nn import functional
@@ -37,6 +37,18 @@ def channel_operand(node: Node, op: Op) -> torch.Tensor | None:
         return None
     values = operand.params.real().reshape(-1).expand(channels)
     return values if all_finite(values) else None
+
+
+def fits_int4(filter: Weights) -> bool:
+    low, high = torch.aminmax(filter.values)
+    return filter.values.dim() == 2 and filter.values.shape[1] % 2 == 0 and bool(low >= -8 and high <= 7)
+
+
+def behind(node: Node, ops: Container[Op] = (Op.StaticReshape, Op.StaticTranspose)) -> Node:
+    """The first node on the way back that is none of these."""
+    while node.op in ops:
+        node = node.source
+    return node
 
 
 def filter_of(node: Node) -> Weights:

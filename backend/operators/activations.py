@@ -14,33 +14,33 @@ from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
 from xnnlower.serialization.graph import Elu, LeakyRelu, Op
 
 WHOLE = Trait.PRESERVED | Trait.NATIVE_HALF
-CLAMP = Trait.CLAMPS | Trait.NATIVE_HALF
+CLAMP = Trait.CLAMPS | Trait.NATIVE_HALF | Trait.ON_INTEGERS
 # From here on, log(1 + exp(x)) is x in float32.
 _SOFTPLUS_SATURATION = 15
 
 lowers(aten.relu.default, traits=CLAMP)(lambda x: clamp(x, low=0))
-lowers(aten.hardtanh.default, traits=CLAMP)(lambda x, min_val, max_val: clamp(x, min_val, max_val))
+lowers(aten.hardtanh.default, traits=CLAMP | Trait.FRESH)(lambda x, min_val, max_val: clamp(x, min_val, max_val))
 lowers(aten.silu.default, traits=WHOLE | Trait.NOISY)(lambda x: multiply(x, unary(Op.Sigmoid, x)))
 
 
-@lowers(aten.hardswish.default, traits=WHOLE)
+@lowers(aten.hardswish.default, traits=WHOLE | Trait.EXACT)
 def hardswish(x: Tensor, exact: bool) -> Tensor:
     return divide(multiply(x, clamp(add(x, 3.0), 0, 6)), 6.0) if exact else unary(Op.Hardswish, x)
 
 
-@lowers(aten.hardsigmoid.default, traits=WHOLE)
+@lowers(aten.hardsigmoid.default, traits=WHOLE | Trait.EXACT)
 def hardsigmoid(x: Tensor, exact: bool) -> Tensor:
     return divide(clamp(add(x, 3.0), 0, 6), 6.0) if exact else clamp(add(multiply(x, 1 / 6), 0.5), 0, 1)
 
 
-@lowers(aten.leaky_relu.default, traits=Trait.NATIVE_HALF)
+@lowers(aten.leaky_relu.default, traits=Trait.NATIVE_HALF | Trait.EXACT)
 def leaky_relu(x: Tensor, negative_slope: float) -> Tensor:
     if 2**-14 <= abs(negative_slope) <= 2**14:
         return unary(Op.LeakyReLU, x, LeakyRelu(negative_slope))
     return binary(Op.PReLU, x, negative_slope)
 
 
-@lowers(aten.prelu.default, traits=WHOLE)
+@lowers(aten.prelu.default, traits=WHOLE | Trait.EXACT)
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
     shared = all(size == 1 for size in weight.shape)
     return binary(Op.PReLU, x, weight.reshape(()) if shared else per_channel(weight, x))
@@ -98,12 +98,12 @@ def glu(x: Tensor, dim: int) -> Tensor:
     return multiply(narrow(x, axis, 0, half), unary(Op.Sigmoid, narrow(x, axis, half, half)))
 
 
-@lowers(aten._softmax.default, traits=Trait.APPROXIMATED, ignored=["half_to_float"])
+@lowers(aten._softmax.default, ignored=["half_to_float"])
 def softmax(x: Tensor, dim: int) -> Tensor:
     return products.softmax(x, axis_of(x, dim)) if x.rank else add(multiply(x, 0.0), 1.0)
 
 
-@lowers(aten._log_softmax.default, traits=Trait.APPROXIMATED, ignored=["half_to_float"])
+@lowers(aten._log_softmax.default, ignored=["half_to_float"])
 def log_softmax(x: Tensor, dim: int) -> Tensor:
     axes = [axis_of(x, dim)] if x.rank else []
     shifted = subtract(x, greatest(x, axes))

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch._ops import OpOverload
 
 from xnnlower.backend.builder import elementwise
@@ -26,41 +27,42 @@ from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
 from xnnlower.serialization.graph import Op
 
 NATIVE = Trait.NATIVE_HALF | Trait.BROADCASTS
-APPROXIMATED = Trait.APPROXIMATED | Trait.BROADCASTS
+ARITHMETIC = NATIVE | Trait.ON_INTEGERS
+ROUNDING = Trait.STEP | Trait.ON_INTEGERS
 
 
-def _register_unary(target: OpOverload, op: Op, traits: Trait = NATIVE) -> None:
+def _register_unary(target: OpOverload, op: Op, traits: Trait = ARITHMETIC) -> None:
     lowers(target, traits=traits)(lambda x: unary(op, x))
 
 
 def _register_binary(op: Op, *targets: OpOverload) -> None:
-    lowers(*targets, traits=NATIVE)(lambda x, other: binary(op, x, other))
+    lowers(*targets, traits=ARITHMETIC)(lambda x, other: binary(op, x, other))
 
 
 _register_unary(aten.abs.default, Op.Abs)
 _register_unary(aten.neg.default, Op.Negate)
-_register_unary(aten.ceil.default, Op.Ceiling)
-_register_unary(aten.floor.default, Op.Floor)
+_register_unary(aten.ceil.default, Op.Ceiling, NATIVE | ROUNDING)
+_register_unary(aten.floor.default, Op.Floor, NATIVE | ROUNDING)
 # In float16, Arm's kernels fail on large operands, and x86's root of -0.0 is NaN.
-_register_unary(aten.sqrt.default, Op.SquareRoot, APPROXIMATED)
-_register_unary(aten.exp.default, Op.Exp, APPROXIMATED)
-_register_unary(aten.log.default, Op.Log, APPROXIMATED)
-_register_unary(aten.sin.default, Op.Sin, APPROXIMATED)
-_register_unary(aten.cos.default, Op.Cos, APPROXIMATED)
-_register_unary(aten.tanh.default, Op.Tanh, NATIVE | APPROXIMATED)
-_register_unary(aten.sigmoid.default, Op.Sigmoid, NATIVE | APPROXIMATED)
+_register_unary(aten.sqrt.default, Op.SquareRoot, Trait.BROADCASTS)
+_register_unary(aten.exp.default, Op.Exp, Trait.BROADCASTS)
+_register_unary(aten.log.default, Op.Log, Trait.BROADCASTS)
+_register_unary(aten.sin.default, Op.Sin, Trait.BROADCASTS)
+_register_unary(aten.cos.default, Op.Cos, Trait.BROADCASTS)
+_register_unary(aten.tanh.default, Op.Tanh, NATIVE)
+_register_unary(aten.sigmoid.default, Op.Sigmoid, NATIVE)
 
-lowers(aten.mul.Tensor, aten.mul.Scalar, traits=NATIVE | Trait.BOOL_RESULT)(lambda x, other: multiply(x, other))
+lowers(aten.mul.Tensor, aten.mul.Scalar, traits=ARITHMETIC | Trait.BOOL_RESULT)(lambda x, other: multiply(x, other))
 _register_binary(Op.Minimum, aten.minimum.default)
 _register_binary(Op.Maximum, aten.maximum.default)
 
 # Not in float16, where Arm takes a divisor's epsilon of 1e-6 for zero.
-lowers(aten.div.Tensor, aten.div.Scalar, traits=Trait.BROADCASTS)(lambda x, other: divide(x, other))
-lowers(aten.rsqrt.default, traits=Trait.APPROXIMATED)(reciprocal_sqrt)
-lowers(aten.reciprocal.default)(lambda x: divide(1.0, x))
-lowers(aten.log2.default, traits=Trait.APPROXIMATED)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(2)))
-lowers(aten.log10.default, traits=Trait.APPROXIMATED)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(10)))
-lowers(aten.sign.default)(lambda x: subtract(is_positive(x), is_positive(unary(Op.Negate, x))))
+lowers(aten.div.Tensor, aten.div.Scalar, traits=Trait.BROADCASTS | Trait.EXACT)(lambda x, other: divide(x, other))
+lowers(aten.rsqrt.default)(reciprocal_sqrt)
+lowers(aten.reciprocal.default, traits=Trait.EXACT)(lambda x: divide(1.0, x))
+lowers(aten.log2.default)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(2)))
+lowers(aten.log10.default)(lambda x: multiply(unary(Op.Log, x), 1 / math.log(10)))
+lowers(aten.sign.default, traits=ROUNDING)(lambda x: subtract(is_positive(x), is_positive(unary(Op.Negate, x))))
 
 
 def _addend(other: Operand, out: Result) -> Operand:
@@ -68,25 +70,25 @@ def _addend(other: Operand, out: Result) -> Operand:
     return other if isinstance(other, Tensor) else rounded(other, out.dtype)
 
 
-@lowers(aten.add.Tensor, aten.add.Scalar, traits=NATIVE)
+@lowers(aten.add.Tensor, aten.add.Scalar, traits=ARITHMETIC)
 def add_scaled(x: Operand, other: Operand, alpha: float, out: Result) -> Tensor:
     return add(x, scaled(_addend(other, out), alpha))
 
 
-@lowers(aten.sub.Tensor, aten.sub.Scalar, traits=NATIVE)
+@lowers(aten.sub.Tensor, aten.sub.Scalar, traits=ARITHMETIC)
 def subtract_scaled(x: Operand, other: Operand, alpha: float, out: Result) -> Tensor:
     return subtract(x, scaled(_addend(other, out), alpha))
 
 
-@lowers(aten.rsub.Tensor, aten.rsub.Scalar, traits=NATIVE)
+@lowers(aten.rsub.Tensor, aten.rsub.Scalar, traits=ARITHMETIC)
 def subtract_from(x: Operand, other: Operand, alpha: float, out: Result) -> Tensor:
     return subtract(_addend(other, out), scaled(x, alpha))
 
 
-lowers(aten.trunc.default)(truncated)
+lowers(aten.trunc.default, traits=ROUNDING)(truncated)
 
 
-@lowers(aten.round.default)
+@lowers(aten.round.default, traits=ROUNDING, rises_as=torch.round)
 def round_to_even(x: Tensor) -> Tensor:
     # From 2^23 on, floats are whole. So adding that much rounds, and what is larger needs no rounding.
     small = clamp(x, -(2.0**23), 2.0**23)
@@ -102,12 +104,12 @@ _NOT_FLOORED = Constraint(
 )
 
 
-@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, constraints=[_NOT_FLOORED])
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, traits=Trait.STEP | Trait.EXACT, constraints=[_NOT_FLOORED])
 def divide_rounded(x: Operand, other: Operand, rounding_mode: str | None) -> Tensor:
     return truncated(divide(x, other)) if rounding_mode else divide(x, other)
 
 
-@lowers(aten.log1p.default, traits=Trait.APPROXIMATED)
+@lowers(aten.log1p.default)
 def log1p(x: Tensor) -> Tensor:
     # Log is accurate only absolutely. One Newton step on tanh(y / 2) = x / (2 + x) recovers a small result's digits.
     small = clamp(x, -0.5, 1)
@@ -116,12 +118,12 @@ def log1p(x: Tensor) -> Tensor:
     return add(unary(Op.Log, add(x, 1.0)), multiply(error, 2.0))
 
 
-@lowers(aten.expm1.default, traits=Trait.APPROXIMATED)
+@lowers(aten.expm1.default)
 def expm1(x: Tensor) -> Tensor:
     return multiply(unary(Op.Tanh, multiply(x, 0.5)), add(unary(Op.Exp, x), 1.0))
 
 
-@lowers(aten.clamp.default, aten.clamp.Tensor, traits=NATIVE)
+@lowers(aten.clamp.default, aten.clamp.Tensor, traits=ARITHMETIC | Trait.FRESH)
 def clamp_between(x: Tensor, min: Operand | None, max: Operand | None) -> Tensor:
     for bound, limit, side in ((min, elementwise.maximum, "low"), (max, elementwise.minimum, "high")):
         if isinstance(bound, Tensor):
@@ -138,7 +140,11 @@ _MODERATE_EXPONENT = Constraint(
 )
 
 
-@lowers(aten.pow.Tensor_Scalar, traits=Trait.APPROXIMATED, constraints=[_MODERATE_EXPONENT])
+@lowers(
+    aten.pow.Tensor_Scalar,
+    constraints=[_MODERATE_EXPONENT],
+    exact_if=lambda call: call.arguments["exponent"] in range(-64, 65),
+)
 def power(x: Tensor, exponent: float) -> Tensor:
     if exponent < 0:
         return divide(1.0, power(x, -exponent))
@@ -158,6 +164,6 @@ _POSITIVE_BASE = Constraint(
 )
 
 
-@lowers(aten.pow.Scalar, traits=Trait.APPROXIMATED, constraints=[_POSITIVE_BASE])
+@lowers(aten.pow.Scalar, constraints=[_POSITIVE_BASE])
 def exponential(x: float, exponent: Tensor) -> Tensor:
     return as_tensor(1.0).expand(exponent.shape) if x == 1 else unary(Op.Exp, multiply(exponent, math.log(x)))

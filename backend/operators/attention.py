@@ -10,7 +10,7 @@ from xnnlower.backend.builder.movement import repeat_each, static
 from xnnlower.backend.builder.products import matmul, softmax
 from xnnlower.backend.builder.reductions import mean, positions
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir.ranges import FLOAT_MAX
+from xnnlower.backend.facts import FLOAT_MAX
 from xnnlower.backend.operators.registry import Trait, aten, lowers
 
 

@@ -17,6 +17,7 @@ dim_order_ops = torch.ops.dim_order_ops
 
 # A memory format matters only at the delegate's boundary, which reads it from the tensor.
 PLACEMENT = ["dtype", "layout", "device", "pin_memory", "non_blocking", "memory_format", "dim_order"]
+CAST = Trait.READS_INTEGERS | Trait.BOOL_RESULT | Trait.ON_INTEGERS
 _NARROW_FLOATS = {torch.float16: HALF, torch.bfloat16: BFLOAT}
 
 
@@ -34,7 +35,7 @@ def cast(x: Tensor, dtype: torch.dtype, source: torch.dtype = torch.float32) -> 
 @lowers(
     aten._to_copy.default,
     dim_order_ops._to_dim_order_copy.default,
-    traits=Trait.READS_INTEGERS | Trait.BOOL_RESULT | Trait.BROADCASTS,
+    traits=CAST | Trait.BROADCASTS,
     ignored=PLACEMENT,
     takes_constants=lambda call: value_of(call.arguments["x"]).dtype == torch.int8,
 )
@@ -45,7 +46,7 @@ def to_dtype(x: Tensor, out: Result, dtypes: dict[str, torch.dtype]) -> Tensor:
     return cast(x, out.dtype, dtypes["x"])
 
 
-@lowers(aten.copy.default, traits=Trait.READS_INTEGERS | Trait.BOOL_RESULT, ignored=["x", "non_blocking"])
+@lowers(aten.copy.default, traits=CAST, ignored=["x", "non_blocking"])
 def copy(src: Tensor, out: Result, dtypes: dict[str, torch.dtype]) -> Tensor:
     # ATen also accepts a source with extra leading axes of size 1.
     src = src.reshape(src.shape[max(0, src.rank - len(out.shape)) :])

@@ -11,9 +11,9 @@ from xnnlower.backend.builder.logic import difference, is_nan, is_nonzero, is_po
 from xnnlower.backend.builder.reductions import mean
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import Unsupported
+from xnnlower.backend.facts import FLOAT_MAX
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import evaluate
-from xnnlower.backend.ir.ranges import FLOAT_MAX
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.operators.arguments import Result, axes_of, rounded
 from xnnlower.backend.operators.casts import cast
@@ -99,4 +99,6 @@ def any_true(x: Tensor, out: Result, dtypes: dict[str, torch.dtype], dim: int | 
     return is_positive(mean(truth, [] if dim == [] else axes_of(x, dim))).reshape(out.shape)
 
 
-lowers(aten.where.self, traits=LOGIC)(lambda condition, x, other: select(condition, x, other))
+lowers(aten.where.self, traits=LOGIC | Trait.SELECTS | Trait.FRESH)(
+    lambda condition, x, other: select(condition, x, other)
+)

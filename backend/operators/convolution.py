@@ -18,7 +18,7 @@ _CONSTANT_FILTER = Constraint(
 
 @lowers(
     aten.convolution.default,
-    traits=Trait.WEIGHTED | Trait.NATIVE_HALF,
+    traits=Trait.WEIGHTED | Trait.NATIVE_HALF | Trait.EXACT,
     constraints=[_CONSTANT_FILTER],
     limits="in three dimensions, the depth is static and at most one other axis is dynamic",
 )

@@ -6,7 +6,7 @@ from xnnlower.backend.builder.products import matmul
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.operators.registry import Trait, aten, lowers
 
-PRODUCT = Trait.WEIGHTED | Trait.NATIVE_HALF
+PRODUCT = Trait.WEIGHTED | Trait.NATIVE_HALF | Trait.EXACT
 
 lowers(aten.mm.default, aten.bmm.default, traits=PRODUCT)(lambda x, mat2: matmul(x, mat2))
 lowers(aten.matmul.default, traits=PRODUCT | Trait.PRESERVED)(lambda x, other: matmul(x, other))

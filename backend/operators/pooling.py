@@ -17,10 +17,10 @@ from xnnlower.backend.builder.positions import greatest_in_windows
 from xnnlower.backend.builder.products import mix
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import Slide, pool
+from xnnlower.backend.facts import facts_of
 from xnnlower.backend.ir.sizes import Size, Varying, largest, smallest
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers, uses_first_result_only
-from xnnlower.backend.reading.facts import facts_of
 from xnnlower.backend.reading.stand_ins import STAND_INS
 from xnnlower.serialization.graph import Op
 
@@ -69,7 +69,7 @@ def _unpadded(slides: dict[int, Slide]) -> dict[int, Slide]:
 
 _PLAIN_INDICES = Constraint(
     "if the indices are used, no NaN can reach it",
-    lambda call: uses_first_result_only(call.node) or not facts_of(call.arguments["x"]).suspect,
+    lambda call: uses_first_result_only(call.node) or facts_of(call.arguments["x"]).range.is_finite,
     "its indices are used, and eager picks the last NaN of a window where XNNPACK would pick the first",
     "Use the values alone: drop return_indices.",
 )
@@ -111,7 +111,7 @@ def _covered(slide: Slide, size: Size) -> list[range]:
     ]
 
 
-@lowers(aten.avg_pool2d.default, aten.avg_pool3d.default)
+@lowers(aten.avg_pool2d.default, aten.avg_pool3d.default, traits=Trait.EXACT | Trait.TAME)
 def average_pool(
     x: Tensor,
     kernel_size: list[int],
@@ -204,7 +204,7 @@ def _adaptive_average(x: Tensor, out: Result, count: int, exact: bool) -> Tensor
 
 
 def _register_adaptive_average(count: int, target: OpOverload) -> None:
-    register = lowers(target, ignored=["output_size"], limits=_ADAPTIVE)
+    register = lowers(target, traits=Trait.EXACT | Trait.TAME, ignored=["output_size"], limits=_ADAPTIVE)
     register(lambda x, out, exact: _adaptive_average(x, out, count, exact))
 
 

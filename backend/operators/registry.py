@@ -33,9 +33,19 @@ class Trait(enum.Flag):
     WEIGHTED = enum.auto()  # A linear or a convolution.
     CLAMPS = enum.auto()
     FOLDS_IN_HALF = enum.auto()  # Joins the float16 layer before it if it can, and else runs in float32.
-    APPROXIMATED = enum.auto()  # Eager is exact for some operands, as in sqrt(9), and XNNPACK need not be.
-    NOISY = enum.auto()  # No two kernels agree on its last bit.
     ACCUMULATES = enum.auto()  # Its layers count or place things, so `precision="fp16"` leaves them alone.
+    # What an operator does to values follows from the nodes that it emits. These say what the nodes can't show.
+    EXACT = enum.auto()  # Where eager's result needs no rounding, as 6 / 3 does, ours is the same.
+    ON_INTEGERS = enum.auto()  # Exact, and gives for integers what it gives for the same floats.
+    SELECTS = enum.auto()  # Each element of its result is one of its operands'.
+    NOISY = enum.auto()  # No two kernels agree on its last bit.
+    FRESH = enum.auto()  # Its result takes values that the model spells out, however noisy its operand is.
+    STEP = enum.auto()  # It jumps, or is steep at the edge of its domain.
+    TAME = enum.auto()  # It keeps finite operands finite, short of overflow, and magnifies no error.
+
+
+PICKS = Trait.MOVES | Trait.SELECTS | Trait.INDEX_RESULT
+INTEGRAL = PICKS | Trait.ON_INTEGERS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +86,8 @@ class OpConfig:
     limits: str = ""  # What the builder refuses while it emits, for the table of operators.
     dynamic_sizes: Sequence[str] = ()  # The arguments that may be sizes which vary.
     takes_constants: Callable[[Call], bool] = lambda call: False  # Whether to visit a call that torch could compute.
+    exact_if: Callable[[Call], bool] = lambda call: False  # For an operator that is not always EXACT.
+    rises_as: Callable[[torch.Tensor], torch.Tensor] | None = None  # Gives bounds, where its nodes give loose ones.
 
     @functools.cached_property
     def parameters(self) -> frozenset[str]:

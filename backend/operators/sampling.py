@@ -9,11 +9,11 @@ from xnnlower.backend.builder.elementwise import add, as_tensor, clamp, multiply
 from xnnlower.backend.builder.movement import narrow, static
 from xnnlower.backend.builder.products import matmul
 from xnnlower.backend.builder.tensor import Tensor
+from xnnlower.backend.facts import facts_of
 from xnnlower.backend.ir.sizes import largest, shape_of
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.registry import Call, Constraint, Trait, aten, lowers
 from xnnlower.backend.reading.calls import value_of
-from xnnlower.backend.reading.facts import facts_of
 from xnnlower.serialization.graph import Op
 
 _BILINEAR, _BORDER, _REFLECTION = 0, 1, 2
@@ -41,7 +41,7 @@ _CONSTRAINTS = [
     ),
     Constraint(
         "no NaN or infinity can reach it",
-        lambda call: not any(facts_of(x).suspect for x in call.node.all_input_nodes),
+        lambda call: all(facts_of(x).range.is_finite for x in call.node.all_input_nodes),
         "a NaN or infinity may reach it, and would spread to every point",
     ),
 ]

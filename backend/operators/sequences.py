@@ -34,7 +34,12 @@ _WORTH_IT = Constraint(
 )
 
 
-@lowers(aten.cumsum.default, traits=Trait.ACCUMULATES, constraints=[_WORTH_IT], ignored=["dtype"])
+@lowers(
+    aten.cumsum.default,
+    traits=Trait.ACCUMULATES | Trait.ON_INTEGERS | Trait.TAME,
+    constraints=[_WORTH_IT],
+    ignored=["dtype"],
+)
 def cumulative_sum(x: Tensor, dim: int, out: Result, dtypes: dict[str, torch.dtype]) -> Tensor:
     x = x if out.dtype == dtypes["x"] else cast(x, out.dtype, dtypes["x"])
     return running_total(x, axis_of(x, dim)) if x.rank else x
@@ -50,7 +55,7 @@ _BOUNDED = Constraint(
 
 @lowers(
     aten.arange.start_step,
-    traits=Trait.LIGHT | Trait.ACCUMULATES,
+    traits=Trait.LIGHT | Trait.ACCUMULATES | Trait.ON_INTEGERS | Trait.TAME,
     constraints=[_BOUNDED],
     ignored=["end", *PLACEMENT],
     limits="a dynamic length must be that of some tensor in the delegate",

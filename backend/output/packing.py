@@ -9,10 +9,9 @@ import torch
 
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT
-from xnnlower.backend.ir.layers import bias_of, channel_scales, filter_of, output_axis
+from xnnlower.backend.ir.layers import bias_of, channel_scales, filter_of, fits_int4, output_axis
 from xnnlower.backend.ir.sizes import example
 from xnnlower.backend.ir.weights import Weights, raw_bytes, spread
-from xnnlower.backend.passes.precision.int8 import fits_int4
 from xnnlower.serialization import graph as wire
 from xnnlower.serialization.graph import Datatype, Inline, Named, Op, Value
 

@@ -1,16 +1,17 @@
 """Repairs the nodes that XNNPACK gets wrong for NaN, infinity or huge values, wherever such a value can reach them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
+from xnnlower.backend.analysis.ranges import Ranges
+from xnnlower.backend.facts import FLOAT_MAX
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order, substitute
 from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
 from xnnlower.backend.ir.layers import DEPTHWISE_TAPS
 from xnnlower.backend.ir.nodes import with_scalar
-from xnnlower.backend.ir.ranges import FLOAT_MAX, Ranges
 from xnnlower.backend.ir.sizes import example_shape
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import POOLINGS, Bounds, Datatype, Op, PerTensor
@@ -19,18 +20,37 @@ from xnnlower.serialization.graph import POOLINGS, Bounds, Datatype, Op, PerTens
 _LARGEST_ROOTED = 2.0**126
 # Beyond this, sin and cos leave [-1, 1] and then become NaN. Neighbouring floats are a radian apart by then.
 _LARGEST_ANGLE = 2.0**23
+# With AVX-512, the sigmoid of anything larger is NaN.
+_LARGEST_LOGIT, _SATURATED_LOGIT = 2.0**90, 128.0
 _BYTE = Type(Datatype.QUINT8, PerTensor(1.0, 0))
 
 
 def guarded(outputs: Sequence[Node], ranges: Ranges) -> list[Node]:
+    return _repaired(outputs, lambda node: _guarded(node, ranges))
+
+
+def with_bounded_sigmoids(outputs: Sequence[Node]) -> list[Node]:
+    """This comes after optimization, where the clamp would hide the patterns that a sigmoid is part of."""
+    ranges = Ranges()
+
+    def bounded(node: Node) -> Node:
+        if node.op is not Op.Sigmoid or node.type.quantization:
+            return node
+        is_safe = ranges[node.source].peak <= (_LARGEST_LOGIT if node.type == FLOAT else FLOAT_MAX)
+        return node if is_safe else node.reading(_clamp(node.source, -_SATURATED_LOGIT, _SATURATED_LOGIT))
+
+    return _repaired(outputs, bounded)
+
+
+def _repaired(outputs: Sequence[Node], repair: Callable[[Node], Node]) -> list[Node]:
     seen: set[Node] = set()
 
-    def change(node: Node) -> Node:
-        result = _guarded(node, ranges)
-        fresh = in_order([result], seen)
-        seen.update(fresh)
-        for each in fresh:
-            each.origins = each.origins or node.origins
+    def change(node: Node, original: Node) -> Node:
+        result = repair(node)
+        for fresh in in_order([result], seen):
+            seen.add(fresh)
+            if not fresh.origins:
+                fresh.origins, fresh.needs = node.origins, node.needs
         return result
 
     return substitute(outputs, change)
@@ -55,28 +75,20 @@ def _guarded(node: Node, ranges: Ranges) -> Node:
             return nodes.binary(Op.Maximum, with_scalar(Op.Multiply, node.source, 2.0**-65), root)
         case Op.Log if ranges[node.source].may_be_nan or ranges[node.source].high >= FLOAT_MAX:
             return nodes.binary(Op.Add, node, _clamp(with_scalar(Op.Add, node.source, -FLOAT_MAX), low=0))
-        case Op.Sin | Op.Cos if ranges[node.source].peak > _LARGEST_ANGLE:
-            result = node.reading(_clamp(node.source, -_LARGEST_ANGLE, _LARGEST_ANGLE))
+        case Op.Sin | Op.Cos:
+            angle, bounded = ranges[node.source], _clamp(node.source, -_LARGEST_ANGLE, _LARGEST_ANGLE)
+            # They can be one step beyond 1, which a root or an arcsine would turn into NaN.
+            result = _clamp(node.reading(bounded) if angle.peak > _LARGEST_ANGLE else node, -1, 1)
             nan_for_infinity = nodes.binary(Op.Subtract, node.source, node.source)
-            return nodes.binary(Op.Add, result, nan_for_infinity) if ranges[node.source].may_be_infinite else result
+            return nodes.binary(Op.Add, result, nan_for_infinity) if angle.may_be_infinite else result
         case Op.Exp | Op.Minimum | Op.Maximum:
             for source in [source for source in node.inputs if ranges[source].may_be_nan]:
                 node = nodes.binary(Op.Add, node, _only_nan(source))
         case op if op in POOLINGS and ranges[node.source].may_be_nan:
-            return nodes.binary(Op.Add, node.but(exact=True), _pooled_nan(node))
+            return nodes.binary(Op.Add, node, _pooled_nan(node))
         case Op.DepthwiseConv2d if node.params.taps not in DEPTHWISE_TAPS and ranges[node.source].may_be_nan:
             return _without_spreading_nan(node)
-        case _ if _may_become_depthwise(node) and not all(
-            ranges[x].is_finite for x in node.inputs if not x.is_constant
-        ):
-            # As exact, it will not become a depthwise convolution, which would spread a NaN or infinity.
-            return node.but(exact=True)
     return node
-
-
-def _may_become_depthwise(node: Node) -> bool:
-    is_shift = node.op in (Op.Add, Op.Subtract) and any(source.is_constant for source in node.inputs)
-    return node.rank == 4 and (is_shift or node.op is Op.AvgPooling2d)
 
 
 def _ordered(x: Node) -> Node:
@@ -121,7 +133,7 @@ def _nan_where(positive: Node) -> Node:
 def settle_through_bytes(node: Node, readers: Readers) -> Node:
     """Only a conversion to integers ends a NaN on every CPU. What it becomes varies, but is the same for `1 - NaN`.
 
-    It comes after the precision stage, which would take the conversions for quantization.
+    It comes after the convert stage, which would take the conversions for quantization.
     """
     truth, opposite = node.source, _from_one(node.source)
     first, second = (nodes.convert(nodes.convert(x, _BYTE), FLOAT) for x in (truth, opposite))

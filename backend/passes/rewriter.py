@@ -8,7 +8,9 @@ import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.nodes import shrinks_to_nothing
@@ -47,16 +49,16 @@ class Rule:
 
     ops: tuple[Op | Virtual, ...]
     apply: Callable[[Node, Readers], Node | None]
-    rounds: bool = False  # It changes how the value is rounded.
+    breaks: Need = Need.NONE  # EXACT, for one, if it changes how the value is rounded.
     floats_only: bool = False  # It would skip the rounding and saturation of a quantized node.
 
     def tried_on(self, node: Node, readers: Readers) -> Node | None:
-        if node.op not in self.ops or (self.rounds and node.exact) or (self.floats_only and node.type.quantization):
+        if node.op not in self.ops or self.breaks & node.needs or (self.floats_only and node.type.quantization):
             return None
         return self.apply(node, readers)
 
 
-def rule(*ops: Op | Virtual, **traits: bool) -> Callable[[Callable[[Node, Readers], Node | None]], Rule]:
+def rule(*ops: Op | Virtual, **traits: Any) -> Callable[[Callable[[Node, Readers], Node | None]], Rule]:
     return lambda apply: Rule(ops, apply, **traits)
 
 
@@ -139,6 +141,6 @@ class _Sweep:
             self.fired.append(name)
             for fresh in new_nodes:
                 if not fresh.origins:
-                    fresh.origins, fresh.precision, fresh.exact = node.origins, node.precision, node.exact
+                    fresh.origins, fresh.precision, fresh.needs = node.origins, node.precision, node.needs
             return replacement
         return None

@@ -4,15 +4,18 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
+from xnnlower.backend.analysis.needs import label
+from xnnlower.backend.analysis.ranges import Ranges
 from xnnlower.backend.context import Context
-from xnnlower.backend.cost.choosing import Measurer, with_cheapest_layers
-from xnnlower.backend.cost.model import CostModel
+from xnnlower.backend.cpus import Feature
 from xnnlower.backend.errors import warn_of_fault
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.nodes import has_true_shape
-from xnnlower.backend.ir.ranges import Ranges
 from xnnlower.backend.passes import guards
+from xnnlower.backend.passes.choose.choosing import Measurer, is_wrongly_chosen, with_cheapest_layers
+from xnnlower.backend.passes.choose.model import CostModel
 from xnnlower.backend.passes.kernels import (
     few_channels,
     i8mm,
@@ -30,7 +33,6 @@ from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, s
 from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, input_scales, weight_folding
 from xnnlower.backend.passes.split import activations, attention, convolutions, enlarging, shuffles
 from xnnlower.backend.passes.variants import fastest_rules
-from xnnlower.backend.target import Feature
 from xnnlower.serialization.graph import Op
 
 Result = TypeVar("Result")
@@ -42,6 +44,7 @@ class Job:
 
     context: Context
     inputs: Sequence[Node]  # Also those that nothing reads.
+    needs: Sequence[Need]  # Of each output, by what reads it outside.
     shared_weights: Collection[int] = ()  # The addresses of weights that other delegates use too.
     measurer: Measurer | None = None
 
@@ -98,17 +101,22 @@ def read(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(lambda node: node.op in (Op.ReciprocalSquareRoot, Virtual.ORDERED), is_optional=False)
 def guard(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No node can meet a NaN, an infinity or a huge value that XNNPACK would get wrong."""
-    return guards.guarded(outputs, Ranges(job.inputs))
+    label(outputs, job.needs, ranges := Ranges())
+    return guards.guarded(outputs, ranges)
 
 
 @_stage(_left_for(constant_folding.fold_constant, algebra.drop_neutral_operand, copies.merge_reshapes))
 def simplify(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No arithmetic on constants, no neutral operand, and no reshape of a reshape."""
-    outputs = rewrite(outputs, _SIMPLIFY)
-    if job.context.options.precision == "fp16":
-        outputs = centering.without_second_means(mixed.in_mixed_precision(outputs, job.context.target))
-        return rewrite(outputs, _SIMPLIFY)
-    return outputs
+    return rewrite(outputs, _SIMPLIFY)
+
+
+@_stage(mixed.is_too_coarse)
+def precision(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """No node is to run in float16 if a reader would magnify the errors of its small elements."""
+    if job.context.options.precision != "fp16":
+        return list(outputs)
+    return centering.without_second_means(mixed.in_mixed_precision(outputs, job.context.target))
 
 
 @_stage(_left_for(*rules_of(convolutions)))
@@ -122,21 +130,19 @@ def split(outputs: Sequence[Node], job: Job) -> list[Node]:
     return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions), *fewer_products, *blocks, *for_neon])
 
 
-@_stage(lambda node: False)
+@_stage(is_wrongly_chosen)
 def choose(outputs: Sequence[Node], job: Job) -> list[Node]:
-    """Every heavy layer has the cheapest of its lowerings that the file has room for."""
+    """Every heavy layer's lowerings were ranked, and none has one whose error a reader would magnify."""
 
     def finish(result: Node) -> Node:
         untuned = dataclasses.replace(job, measurer=None)
-        return kernels(precision(_tidied([result]), untuned), untuned)[0]
+        return kernels(convert(_tidied([result]), untuned), untuned)[0]
 
-    return _tidied(
-        with_cheapest_layers(outputs, Ranges(job.inputs), job.measurer or CostModel(job.context.target), finish)
-    )
+    return _tidied(with_cheapest_layers(outputs, job.measurer or CostModel(job.context.target.row), finish))
 
 
 @_stage(_left_for(half.run_in_half, narrowing.cancel_round_trip))
-def precision(outputs: Sequence[Node], job: Job) -> list[Node]:
+def convert(outputs: Sequence[Node], job: Job) -> list[Node]:
     """Every node that can run in float16 does, and no conversion is undone by the next."""
     fusing = algebra.fuse_clamp, weight_folding.fold_padding_into_convolution
     return rewrite(outputs, [*rules_of(constant_folding, narrowing, half, int8), *fusing])
@@ -162,7 +168,11 @@ def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(lifetimes.is_illegal, is_optional=False)
 def legalize(outputs: Sequence[Node], job: Job) -> list[Node]:
     """Every node is one of XNNPACK's, and packs each constant that it reads."""
-    return legalized(sweep_once(outputs, [guards.settle_through_bytes]), job.inputs, job.context)
+    outputs = sweep_once(
+        guards.with_bounded_sigmoids(outputs),
+        [guards.settle_through_bytes, *[algebra.fuse_clamp] * job.context.options.optimize],
+    )
+    return legalized(outputs, job.inputs, job.context)
 
 
 def _tidied(outputs: Sequence[Node]) -> list[Node]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from xnnlower.backend.cost.choosing import Measurer
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.sizes import count_varying
+from xnnlower.backend.passes.choose.choosing import Measurer
 from xnnlower.backend.passes.rewriter import Rule, rewrite
 
 # The nodes of the pattern that ends in a node, in order, or None.
@@ -25,7 +25,7 @@ def fastest_rules(
     alone = _cut_out(nodes)
     timings = measurer.timings(kind, lambda: {name: rewrite([alone], rules)[0] for name, rules in variants.items()})
     best = min((name for name in variants if name in timings), key=timings.__getitem__)
-    return variants[best if timings[best] <= measurer.margin * timings["direct"] else "direct"]
+    return variants[best if timings[best] <= measurer.thrift.margin * timings["direct"] else "direct"]
 
 
 def _cut_out(nodes: Sequence[Node]) -> Node:

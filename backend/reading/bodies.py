@@ -22,8 +22,13 @@ def passed_on(flow: fx.Node) -> list[Any]:
     return list(operands)
 
 
-def all_bodies(module: fx.GraphModule, delegable_only: bool = False) -> Iterator[fx.GraphModule]:
+def with_bodies(module: fx.GraphModule, delegable_only: bool = False) -> Iterator[fx.GraphModule]:
+    """The module first, and then the bodies in it at any depth."""
+    yield module
     for node in module.graph.nodes:
         for body in bodies_of(node) if node.target in DELEGABLE or not delegable_only else ():
-            yield body
-            yield from all_bodies(body, delegable_only)
+            yield from with_bodies(body, delegable_only)
+
+
+def all_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for each in with_bodies(module) for node in each.graph.nodes]

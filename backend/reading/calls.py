@@ -54,6 +54,10 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, torch.Tensor)]
 
 
+def is_float(node: fx.Node) -> bool:
+    return any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors_of(node))
+
+
 def arguments_of(node: fx.Node) -> dict[str, Any]:
     """Every argument by name, with defaults filled in and `int[N]` broadcast. `self` and `input` are called `x`."""
     target = target_of(node)

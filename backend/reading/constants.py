@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from xnnlower.backend.reading.bodies import all_bodies
+from xnnlower.backend.reading.bodies import with_bodies
 from xnnlower.backend.reading.calls import is_item, target_of, tensors_of, value_of
 from xnnlower.backend.reading.stand_ins import STORED_WEIGHT
 
@@ -48,9 +48,9 @@ class Constants:
         self._nodes: set[fx.Node] = set()
         self._parameters = {node for node in program.graph.nodes if node.name in signature.inputs_to_parameters}
         placeholders = program.graph.find_nodes(op="placeholder")
-        self.extend(program.graph, {x: stored[x.name] for x in placeholders if x.name in stored and x not in excluded})
-        for body in all_bodies(program.graph_module):
-            self.extend(body.graph, {})
+        given = {x: stored[x.name] for x in placeholders if x.name in stored and x not in excluded}
+        for module in with_bodies(program.graph_module):
+            self.extend(module.graph, given)
 
     def extend(self, graph: fx.Graph, given: Mapping[fx.Node, Any]) -> None:
         """Take in a graph, of whose placeholders these have known values."""

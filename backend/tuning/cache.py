@@ -10,7 +10,7 @@ from pathlib import Path
 
 import cpuinfo
 
-from xnnlower.backend.cost.choosing import Timings
+from xnnlower.backend.passes.choose.choosing import Timings
 from xnnlower.runtime.library import build_id
 
 VERSION = 1

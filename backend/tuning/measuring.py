@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from xnnlower.backend.context import Context, Placement, Stopwatch
-from xnnlower.backend.cost.choosing import Timings
+from xnnlower.backend.cpus import Thrift
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
 from xnnlower.backend.ir.sizes import example_shape
 from xnnlower.backend.output.encoding import encode
+from xnnlower.backend.passes.choose.choosing import Timings
 from xnnlower.backend.passes.stages import Job, legalize
 from xnnlower.backend.tuning import cache
 from xnnlower.runtime.accuracy import relative_error
@@ -27,9 +29,7 @@ _FEWEST_ROUNDS, _SECONDS = 3, 0.15
 class Tuner:
     """Times what the cache does not know."""
 
-    margin = 0.93
-    cost_per_byte = 1 / 2e7
-    most_growth = 1.0
+    thrift = Thrift(margin=0.93, cost_per_byte=1 / 2e7, most_growth=1.0)
     is_cached = True
 
     def __init__(self, context: Context, placement: Placement) -> None:
@@ -51,7 +51,7 @@ def measure(candidates: Mapping[str, Node], context: Context, threads: int, stop
     order = in_order([candidates["direct"]])
     sources = sorted((node for node in order if node.op is Virtual.INPUT), key=lambda node: node.params)
     inputs = list(map(_random_input, sources))
-    job = Job(context, sources)
+    job = Job(context, sources, [Need.NONE])
     delegates = {
         name: encode(legalize([node], job), len(sources), may_inline=True) for name, node in candidates.items()
     }

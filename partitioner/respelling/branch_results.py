@@ -6,21 +6,22 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from xnnlower.backend.reading.bodies import all_bodies, bodies_of, passed_on
+from xnnlower.backend.reading.bodies import bodies_of, passed_on, with_bodies
 from xnnlower.backend.reading.calls import tensors_of
 from xnnlower.partitioner.branch_order import contenders, is_branch
 from xnnlower.partitioner.planning import Policy
+from xnnlower.partitioner.respelling.editing import call_after
 
 DECOMPOSED = ()
 
 
 def is_needed(program: ExportedProgram, policy: Policy) -> bool:
-    return any(contenders(module.graph) for module in _modules(program))
+    return any(contenders(module.graph) for module in with_bodies(program.graph_module))
 
 
 def edit(program: ExportedProgram, policy: Policy) -> bool:
     with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
-        for module in _modules(program):
+        for module in with_bodies(program.graph_module):
             for first, second in itertools.pairwise(contenders(module.graph)):
                 for item in [item for item in first.users if tensors_of(item)]:
                     _pass_unread(_copied(item) if is_branch(first) else item, second)
@@ -28,14 +29,8 @@ def edit(program: ExportedProgram, policy: Policy) -> bool:
     return True
 
 
-def _modules(program: ExportedProgram) -> list[fx.GraphModule]:
-    return [program.graph_module, *all_bodies(program.graph_module)]
-
-
 def _copied(node: fx.Node) -> fx.Node:
-    with node.graph.inserting_after(node):
-        copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))
-    copy.meta = dict(node.meta)
+    copy = call_after(node, torch.ops.aten.clone.default, node)
     node.replace_all_uses_with(copy, lambda user: user is not copy)
     return copy
 

@@ -13,7 +13,9 @@ from xnnlower import InternalErrorWarning, XnnpackPartitioner
 from xnnlower.backend import target
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import substitute
+from xnnlower.backend.ir.kinds import HALF
 from xnnlower.backend.passes import stages
+from xnnlower.backend.passes.choose import choosing
 from xnnlower.serialization.graph import Op
 
 OPTIONAL = [stage.name for stage in stages.STAGES if stage.is_optional]
@@ -25,10 +27,11 @@ class Everything(nn.Module):
     def __init__(self):
         super().__init__()
         self.wide, self.half_linear = nn.Conv2d(4, 4, 7, padding=3, groups=4), nn.Linear(8, 8).half()
+        self.heavy = nn.Conv2d(4, 128, 3, padding=1)
 
     def forward(self, x):
         y = self.wide(x * 1.0)[:, torch.tensor([2, 0])]
-        return (y.softmax(1) + 1).rsqrt(), self.half_linear(x.half()).float().tanh()
+        return (y.softmax(1) + 1).rsqrt(), self.half_linear(x.half()).float().tanh(), self.heavy(x)
 
 
 def check_everything(**options):
@@ -58,23 +61,35 @@ def test_all_optional_stages_can_fail_at_once(monkeypatch):
         check_everything()
 
 
-# Which lowering is cheapest depends on the room left in the file, so test_targets.py checks that stage's choices.
-@pytest.mark.parametrize(
-    "stage", [stage for stage in stages.STAGES if stage.name != "choose"], ids=lambda stage: stage.name
-)
+@pytest.mark.parametrize("stage", [x for x in stages.STAGES if x.name != "precision"], ids=lambda stage: stage.name)
 def test_a_postcondition_fails_if_its_stage_does_nothing(stage, monkeypatch):
     replace(monkeypatch, stage.name, lambda outputs, job: list(outputs))
     with pytest.raises((InternalErrorWarning, AssertionError), match="breaks the postcondition"):
         check_everything()
 
 
-def wrong_shape(node):
+def test_float16_before_a_logarithm_breaks_the_postcondition(monkeypatch):
+    replace(
+        monkeypatch, "precision", lambda outputs, job: substitute(outputs, lambda node, _: node.but(precision=HALF))
+    )
+    with pytest.raises(InternalErrorWarning, match="breaks the postcondition: No node is to run in float16"):
+        check(lambda x: x.sigmoid().log(), torch.randn(8))
+
+
+def test_winograd_before_a_norm_breaks_the_postcondition(monkeypatch):
+    monkeypatch.setattr(choosing, "_choose", lambda timings, *limits: dict.fromkeys(timings, "winograd 2"))
+    model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1, bias=False), nn.LayerNorm(16))
+    with pytest.raises(InternalErrorWarning, match="breaks the postcondition: Every heavy layer"):
+        check(model, torch.randn(1, 32, 16, 16))
+
+
+def wrong_shape(node, original):
     """Of the right rank."""
     longer = nodes.pad_axis(node.source, 0, 1, 0) if node.op is Op.Tanh else None
     return node.reading(longer) if longer else node
 
 
-def wrong_flags(node):
+def wrong_flags(node, original):
     return node.but(flags=0x100) if node.op is Op.Tanh else node
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.lowering import Model, check, export, lower, quantized
-from xnnlower.backend.cost.candidates import CANDIDATES, Arithmetic, Candidate
+from xnnlower.backend.passes.choose.candidates import CANDIDATES, Arithmetic, Candidate
 from xnnlower.backend.tuning import measuring
 from xnnlower.serialization.graph import Op
 

@@ -10,7 +10,7 @@ from executorch.exir.backend.backend_details import BackendDetails
 from tests.lowering import export, lower
 from xnnlower import XnnpackPartitioner
 from xnnlower.backend import insides, preprocess
-from xnnlower.backend.reading.facts import FACTS
+from xnnlower.backend.facts import FACTS
 
 
 @pytest.fixture(scope="module")

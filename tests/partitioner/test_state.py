@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from tests.lowering import assert_matches
 from xnnlower import XnnpackPartitioner
-from xnnlower.backend.reading.bodies import all_bodies
+from xnnlower.backend.reading.bodies import all_nodes
 
 
 class Method(nn.Module):
@@ -51,7 +51,7 @@ def test_a_buffer_that_another_method_writes_is_no_constant(order, flow):
     else:
         edge = to_edge(programs).to_backend(XnnpackPartitioner())
     top = edge.exported_program("read").graph_module
-    calls = [node for module in (top, *all_bodies(top)) for node in module.graph.nodes if node.op == "call_function"]
+    calls = [node for node in all_nodes(top) if node.op == "call_function"]
     assert {node.target.__name__ for node in calls} - {"cond"} == {"executorch_call_delegate", "getitem"}
     planning = MemoryPlanningPass(share_mutable_buffers=True)
     config = ExecutorchBackendConfig(memory_planning_pass=planning, emit_mutable_buffer_names=True)

@@ -3,8 +3,7 @@
 import dataclasses
 
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.layers import filter_of, with_filter
-from xnnlower.backend.passes.precision.int8 import fits_int4
+from xnnlower.backend.ir.layers import filter_of, fits_int4, with_filter
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Op, PerTensor
 

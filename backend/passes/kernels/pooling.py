@@ -1,5 +1,6 @@
 """Max pooling goes ahead of a copy or a clamp, which then have fewer pixels to work on."""
 
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.sizes import example
@@ -20,7 +21,7 @@ def pool_before_joining(node: Node, readers: Readers) -> Node | None:
     return nodes.concatenate([node.reading(part, shape=(*node.shape[:3], part.shape[3])) for part in joined.inputs], 3)
 
 
-@rule(Op.MaxPooling2d, floats_only=True, rounds=True)
+@rule(Op.MaxPooling2d, floats_only=True, breaks=Need.EXACT | Need.CONFINED)
 def pool_before_clamping(node: Node, readers: Readers) -> Node | None:
     """The pooling's kernel clamps for nothing."""
     clamp = node.source

@@ -2,6 +2,7 @@
 
 import torch
 
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, HALF
@@ -21,14 +22,14 @@ from xnnlower.serialization.graph import Op
 _FEWEST_PAIRS = 32
 
 
-@rule(Op.AvgPooling2d, rounds=True)
+@rule(Op.AvgPooling2d, breaks=Need.EXACT | Need.CONFINED)
 def average_padded_image_by_convolution(node: Node, readers: Readers) -> Node | None:
     """A convolution pads with zeros for nothing, where pooling needs a padded copy."""
     padding = node.source
     return averaging_convolution(node) if padding.op is Op.StaticConstantPad and node.shape[3] != 1 else None
 
 
-@rule(Op.Add, rounds=True)
+@rule(Op.Add, breaks=Need.EXACT | Need.CONFINED)
 def scale_and_shift_in_one_pass(node: Node, readers: Readers) -> Node | None:
     """A 1x1 depthwise convolution multiplies, adds and clamps at once."""
     scaling = node.source
@@ -57,7 +58,7 @@ def average_last_axis_by_linear(node: Node, readers: Readers) -> Node | None:
     return nodes.reshape(nodes.fully_connected(nodes.reshape(source, rows), shares), node.shape)
 
 
-@rule(Op.Softmax, rounds=True)
+@rule(Op.Softmax, breaks=Need.EXACT)
 def softmax_of_two_by_sigmoid(node: Node, readers: Readers) -> Node | None:
     """Softmax calls three kernels for each row, however short."""
     if node.shape[-1] != 2 or node.type != FLOAT or node.count < _FEWEST_PAIRS * 2:
@@ -74,4 +75,8 @@ def _gives_plain_scores(layer: Node) -> bool:
     """Whether its weights can take the differences in."""
     filter, bias = filter_of(layer), bias_of(layer)
     is_finite = all_finite(filter.real()) and (bias is None or all_finite(bias))
-    return is_finite and layer.source.type == FLOAT and not (layer.bounds or layer.exact or filter.scales is not None)
+    return (
+        is_finite
+        and layer.source.type == FLOAT
+        and not (layer.bounds or layer.needs & Need.EXACT or filter.scales is not None)
+    )

@@ -47,7 +47,7 @@ def without_overwritten_operands(outputs: Sequence[Node]) -> list[Node]:
     new: dict[Node, Node] = {}
     originals, last = iter(order), next(reversed(exposed), None)
 
-    def changed(node: Node) -> Node:
+    def changed(node: Node, original: Node) -> Node:
         original = next(originals)
         node = node.but(inputs=node.inputs[::-1]) if original in swapped else node
         if original is last:

@@ -40,7 +40,7 @@ def make_constants_at_run_time(outputs: Sequence[Node], inputs: Sequence[Node]) 
             made[node] = substitute([formula], with_safe_inputs)[0] if formula else _multiplied(one, node)
         return made.get(node, node)
 
-    def with_safe_inputs(node: Node) -> Node:
+    def with_safe_inputs(node: Node, original: Node) -> Node:
         sources = enumerate(node.inputs)
         return node.but(inputs=tuple(source if is_packed(node, i) else safe(source) for i, source in sources))
 

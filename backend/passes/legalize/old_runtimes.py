@@ -100,7 +100,7 @@ def compose_wave(node: Node, readers: Readers) -> Node:
         result = nodes.binary(Op.Multiply, with_scalar(Op.Add, result, coefficient), square)
     result = with_scalar(Op.Add, result, 1.0)
     result = nodes.binary(Op.Multiply, result, angle) if node.op is Op.Sin else result
-    return nodes.convert(nodes.unary(Op.Clamp, result, bounds=Bounds(-1.0, 1.0)), node.type)
+    return nodes.convert(result, node.type)
 
 
 @functools.cache

@@ -6,10 +6,11 @@ times smaller than the one that float16 has already put into each element.
 
 from collections.abc import Sequence
 
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir.graph import Node, substitute
 from xnnlower.backend.ir.kinds import HALF, MOVEMENT
+from xnnlower.backend.ir.layers import behind
 from xnnlower.backend.reading.calls import operator_of
-from xnnlower.backend.reading.facts import facts_of
 from xnnlower.serialization.graph import WEIGHTED, Op
 
 
@@ -21,10 +22,10 @@ def without_second_means(outputs: Sequence[Node]) -> list[Node]:
     coarse: set[Node] = set()  # The result of a float16 layer, or a sum with such a term.
     negligible: set[Node] = set()  # Zero, but for the first mean's error.
 
-    def change(node: Node) -> Node:
+    def change(node: Node, original: Node) -> Node:
         if (node.op in WEIGHTED and node.precision == HALF) or _inherits(node, coarse, Op.Add):
             coarse.add(node)
-        if not is_in_norm(node) or node.exact or any(facts_of(origin).keeps_float32 for origin in node.origins):
+        if not is_in_norm(node) or node.needs & Need.EXACT or node.keeps_float32:
             return node
         if _recentred(node) in coarse or _inherits(node, negligible, Op.Multiply, Op.Square, Op.GlobalAvgPooling2d):
             negligible.add(node)
@@ -45,7 +46,5 @@ def _recentred(node: Node) -> Node | None:
     """The norm's input, if the node is a mean of its deviations."""
     if node.op is not Op.GlobalAvgPooling2d:
         return None
-    source = node.source
-    while source.op in (Op.StaticReshape, Op.StaticTranspose):
-        source = source.source
+    source = behind(node.source)
     return source.source if source.op is Op.Subtract and source.origins == node.origins else None

@@ -1,7 +1,5 @@
 """Turns a float node between quantized values into one integer node, where XNNPACK has the kernel."""
 
-import torch
-
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, MOVEMENT, Type, Virtual
@@ -10,9 +8,9 @@ from xnnlower.backend.ir.layers import (
     bias_of,
     channel_scales,
     filter_of,
+    fits_int4,
     is_widening,
 )
-from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import UNARY, WEIGHTED, Datatype, Op, PerTensor, PerToken
 
@@ -34,11 +32,6 @@ def _scale(node: Node) -> float:
     parameters = _parameters(node)
     assert parameters is not None
     return parameters.scale
-
-
-def fits_int4(filter: Weights) -> bool:
-    low, high = torch.aminmax(filter.values)
-    return filter.values.dim() == 2 and filter.values.shape[1] % 2 == 0 and bool(low >= -8 and high <= 7)
 
 
 def _as_signed(type: Type) -> Type:

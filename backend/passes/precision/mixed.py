@@ -5,21 +5,24 @@ is where pixels, positions and boxes are, which need more than three digits.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
 import torch
 
+from xnnlower.backend.cpus import Feature
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import Node, in_order
+from xnnlower.backend.ir.graph import Node, in_order, substitute
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
-from xnnlower.backend.ir.layers import filter_of, scalar_of
+from xnnlower.backend.ir.layers import behind, filter_of, scalar_of
 from xnnlower.backend.ir.sizes import largest
 from xnnlower.backend.passes.precision.centering import is_in_norm
 from xnnlower.backend.passes.precision.half import LONGEST_SUM, products_per_output
 from xnnlower.backend.passes.precision.narrowing import CARRIERS
-from xnnlower.backend.reading.facts import facts_of
-from xnnlower.backend.target import Feature, Target
+from xnnlower.backend.reading.calls import tensors_of
+from xnnlower.backend.target import Target
 from xnnlower.serialization.graph import WEIGHTED, Op
 
 _HALF = torch.finfo(torch.float16)
@@ -27,8 +30,7 @@ _HALF = torch.finfo(torch.float16)
 _ACTIVATIONS = {Op.Clamp, Op.Sigmoid, Op.Tanh, Op.Hardswish, Op.LeakyReLU, Op.ELU, Op.Gelu, Op.Abs, Op.Negate}
 _ARITHMETIC = {Op.Add, Op.Subtract, Op.Multiply, Op.Minimum, Op.Maximum, Op.PReLU}
 _AVERAGES = {Op.GlobalAvgPooling2d, Op.StaticResizeBilinear2D, Op.Softmax}
-# They turn an absolute error in a large operand into a large one in the result.
-_FRAGILE_READERS = {Op.Sin, Op.Cos, Op.Exp, Op.Floor, Op.Ceiling}
+_TOO_FINE = Need.EXACT | Need.ABSOLUTE  # For arithmetic. A layer meets these about as well in float16.
 # A larger constant is a mask or a coordinate. Beside it, float16 has steps of 1/16 or more.
 _LARGEST_CONSTANT = 64
 _STEM_SHARE, _NARROW = 0.1, 32
@@ -36,7 +38,7 @@ _HEAD_SHARE = 0.02
 
 
 def in_mixed_precision(outputs: Sequence[Node], target: Target) -> list[Node]:
-    """Filters become float16. The chosen nodes are labelled, and the precision stage converts them."""
+    """Filters become float16. The chosen nodes are only labelled, since their lowerings are still to be chosen."""
     order = in_order(outputs)
     layers = {node for node in order if node.op in WEIGHTED and _may_halve(node)}
     chosen = set()
@@ -44,20 +46,27 @@ def in_mixed_precision(outputs: Sequence[Node], target: Target) -> list[Node]:
         # On x86, the float16 GELU takes one element at a time.
         slow = {node for node in order if node.op is Op.Gelu and not target.has(Feature.NEON)}
         chosen = _chosen(order, set(outputs), layers - _stem(order), slow) - _heads(order)
-    new: dict[Node, Node] = {}
-    halved: dict[Node, Node] = {}
-    for node in order:
-        inputs = [new[source] for source in node.inputs]
-        if node in layers:
-            if (filter := node.inputs[1]) not in halved:
-                halved[filter] = nodes.constant(dataclasses.replace(filter.params, values=filter.params.values.half()))
-            inputs[1] = halved[filter]
-        new[node] = node.but(inputs=tuple(inputs), precision=HALF if node in chosen else node.precision)
-    return [new[node] for node in outputs]
+
+    @functools.cache
+    def halved(filter: Node) -> Node:
+        return nodes.constant(dataclasses.replace(filter.params, values=filter.params.values.half()))
+
+    def change(node: Node, original: Node) -> Node:
+        if original in layers:
+            node = node.but(inputs=(node.source, halved(original.inputs[1]), *node.inputs[2:]))
+        return node.but(precision=HALF) if original in chosen else node
+
+    return substitute(outputs, change)
+
+
+def is_too_coarse(node: Node) -> bool:
+    """Whether it is labelled float16, though the model computes it in float32 and a reader would magnify that."""
+    is_half = node.precision == HALF and node.origins
+    return bool(is_half and Need.RELATIVE in node.needs and tensors_of(node.origins[0])[0].dtype == torch.float32)
 
 
 def _is_kept(node: Node) -> bool:
-    return node.type != FLOAT or node.is_constant or any(facts_of(origin).keeps_float32 for origin in node.origins)
+    return node.type != FLOAT or node.is_constant or node.keeps_float32 or Need.RELATIVE in node.needs
 
 
 def _may_halve(layer: Node) -> bool:
@@ -121,8 +130,7 @@ def _chosen(order: Sequence[Node], outputs: set[Node], layers: set[Node], barred
 def _always_fits(operand: Node, reader: Node) -> bool:
     """Constants that suit, a softmax's shares, and the 0 or -inf that a mask of bools becomes."""
     if reader.op is Op.Add:
-        while operand.op in (Op.StaticReshape, Op.StaticTranspose, Op.StaticSlice):
-            operand = operand.source
+        operand = behind(operand, (Op.StaticReshape, Op.StaticTranspose, Op.StaticSlice))
         if operand.op is Op.PReLU and scalar_of(operand.inputs[1]) == math.inf:
             return True
     return operand.is_constant or (reader.op is Op.BatchMatrixMultiply and operand.op is Op.Softmax)
@@ -130,13 +138,13 @@ def _always_fits(operand: Node, reader: Node) -> bool:
 
 def _between_layers(order: Sequence[Node], readers: dict[Node, list[Node]], layers: set[Node]) -> set[Node]:
     """The nodes that lead to a layer, and that could run in float16."""
-    leading, fragile = set(layers), set()
+    leading = set(layers)
     for node in reversed(order):
         if any(reader in leading for reader in readers[node]):
             leading.add(node)
-        if node not in layers and any(x in fragile or x.op in _FRAGILE_READERS for x in readers[node]):
-            fragile.add(node)
-    return {node for node in leading - fragile if not (_is_kept(node) or node.exact or _is_norm(node)) and _suits(node)}
+    return {
+        node for node in leading if not (_is_kept(node) or node.needs & _TOO_FINE or _is_norm(node)) and _suits(node)
+    }
 
 
 def _is_norm(node: Node) -> bool:

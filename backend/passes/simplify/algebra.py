@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, Virtual
@@ -78,7 +79,7 @@ def cancel_negations(node: Node, readers: Readers) -> Node | None:
     return node.source.source if node.source.op is Op.Negate else None
 
 
-@rule(Op.Multiply, floats_only=True, rounds=True)
+@rule(Op.Multiply, floats_only=True, breaks=Need.EXACT)
 def merge_factors(node: Node, readers: Readers) -> Node | None:
     inner = node.source
     if inner.op is not Op.Multiply or not readers.single(inner) or node.type != FLOAT:
@@ -92,7 +93,7 @@ def merge_factors(node: Node, readers: Readers) -> Node | None:
     return node.but(inputs=(inner.source, nodes.constant(both))) if is_moderate(both) else None
 
 
-@rule(Op.Multiply, floats_only=True, rounds=True)
+@rule(Op.Multiply, floats_only=True, breaks=Need.EXACT)
 def move_scalar_toward_weights(node: Node, readers: Readers) -> Node | None:
     """A scalar factor commutes with reshapes and transposes, and can scale a product's smaller operand."""
     inner, factor = node.source, scalar_of(node.inputs[1])
@@ -104,7 +105,7 @@ def move_scalar_toward_weights(node: Node, readers: Readers) -> Node | None:
     return inner.reading(nodes.binary(Op.Multiply, inner.source, nodes.scalar(factor)))
 
 
-@rule(Op.Div, floats_only=True, rounds=True)
+@rule(Op.Div, floats_only=True, breaks=Need.EXACT)
 def divide_product_by_multiplying(node: Node, readers: Readers) -> Node | None:
     """A factor can then be folded into the product."""
     divisor = constant_of(node.inputs[1])
@@ -113,7 +114,7 @@ def divide_product_by_multiplying(node: Node, readers: Readers) -> Node | None:
     return node.but(op=Op.Multiply, inputs=(node.source, nodes.constant(1 / divisor))) if is_moderate(divisor) else None
 
 
-@rule(Op.Div, floats_only=True, rounds=True)
+@rule(Op.Div, floats_only=True, breaks=Need.EXACT)
 def recognize_hardswish(node: Node, readers: Readers) -> Node | None:
     """x * clamp(x + 3, 0, 6) / 6, as it is decomposed or written by hand."""
     product = node.source

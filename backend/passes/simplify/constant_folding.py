@@ -59,7 +59,7 @@ def mark_shared_filters(outputs: Sequence[Node], elsewhere: Iterable[int]) -> li
 
     uses.update(elsewhere)
 
-    def mark(node: Node) -> Node:
+    def mark(node: Node, original: Node) -> Node:
         if node.op is not Virtual.CONSTANT:
             return node
         external = node.params.external_tag is not None and node.rank == 2

@@ -7,7 +7,7 @@ from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import FLOAT, Virtual
-from xnnlower.backend.ir.layers import OUTPUT_TILE, bias_of, filter_of, with_weights
+from xnnlower.backend.ir.layers import OUTPUT_TILE, behind, bias_of, filter_of, with_weights
 from xnnlower.backend.ir.sizes import count_varying, example
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import BINARY, CONCATENATE_BY_COUNT, CONCATENATIONS, Datatype, Op, Slice
@@ -142,9 +142,7 @@ def split_fused_linear(node: Node, readers: Readers) -> Node | None:
     layer = node.source
     if layer.op is not Op.FullyConnected or layer.type != FLOAT or filter_of(layer).shared:
         return None
-    source = layer.source
-    while source.op in (Op.StaticReshape, Op.StaticTranspose):
-        source = source.source
+    source = behind(layer.source)
     if source.op is Virtual.DYNAMIC_QUANTIZE or source.type.datatype is Datatype.QDINT8:
         return None  # Each part would quantize the input again.
     last = node.rank - 1

@@ -5,6 +5,7 @@
 
 import torch
 
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT
@@ -16,7 +17,7 @@ from xnnlower.serialization.graph import Op
 _FARTHEST = 8
 
 
-@rule(Op.Conv2d, rounds=True)
+@rule(Op.Conv2d, breaks=Need.EXACT)
 def fold_input_scale_into_filter(node: Node, readers: Readers) -> Node | None:
     filter = filter_of(node)
     if node.params.groups > 1 or filter.scales is not None or filter.is_half:
@@ -30,11 +31,20 @@ def fold_input_scale_into_filter(node: Node, readers: Readers) -> Node | None:
 
 def _unscaled(node: Node, axis: int, readers: Readers, reach: int) -> tuple[Node, torch.Tensor] | None:
     """A node without one multiplication, and the factors that restore it: one, or one for each index of the axis."""
-    if not reach or not node.inputs or node.type != FLOAT or node.exact or node.bounds or not readers.single(node):
+    if (
+        not reach
+        or not node.inputs
+        or node.type != FLOAT
+        or node.needs & Need.EXACT
+        or node.bounds
+        or not readers.single(node)
+    ):
         return None
     constant = _along(node, axis) if node.op in (Op.Multiply, Op.Div, Op.Add) else None
     if constant is not None and node.op is not Op.Add:
         return (node.source, constant if node.op is Op.Multiply else 1 / constant) if is_moderate(constant) else None
+    if constant is not None and Need.ZEROS in node.source.needs:
+        return None  # The shift may cancel to exact zeros, and would not once it is scaled.
     if (inner_axis := axis if constant is not None else _axis_in_source(node, axis)) is None:
         return None
     if not (found := _unscaled(node.source, inner_axis, readers, reach - 1)):

@@ -3,6 +3,7 @@
 import dataclasses
 
 from xnnlower.backend.builder.windows import slides_of, window_fields
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT
@@ -26,7 +27,7 @@ def fold_shift_into_bias(node: Node, readers: Readers) -> Node | None:
     return with_weights(layer, filter_of(layer), shift if bias is None else bias + shift, node)
 
 
-@rule(Op.Multiply, rounds=True)
+@rule(Op.Multiply, breaks=Need.EXACT)
 def fold_scale_into_filter(node: Node, readers: Readers) -> Node | None:
     layer = node.source
     if not _is_open(layer, readers) or (scale := channel_operand(node, Op.Multiply)) is None:
@@ -37,7 +38,7 @@ def fold_scale_into_filter(node: Node, readers: Readers) -> Node | None:
     return with_weights(layer, filter, bias, node) if filter and (bias is None or all_finite(bias)) else None
 
 
-@rule(Op.FullyConnected, rounds=True)
+@rule(Op.FullyConnected, breaks=Need.EXACT)
 def fold_affine_into_next_filter(node: Node, readers: Readers) -> Node | None:
     """A norm's scale and shift, where only linears read them.
 
@@ -49,6 +50,8 @@ def fold_affine_into_next_filter(node: Node, readers: Readers) -> Node | None:
     scale = channel_operand(product, Op.Multiply)
     if scale is None or filter_of(node).scales is not None:
         return None
+    if shift is not None and Need.ZEROS in product.needs:
+        return None  # The shift may cancel to exact zeros, and would not as a bias.
     if not readers.all(affine, lambda reader: reader.op is Op.FullyConnected):
         return None
     filter, bias = filter_of(node).scaled(scale[None]), bias_of(node)
@@ -80,7 +83,7 @@ def _is_spatial_zero_padding(node: Node) -> bool:
     return (node.shape[0], node.shape[3]) == (node.source.shape[0], node.source.shape[3])
 
 
-@rule(Op.AvgPooling2d, rounds=True)
+@rule(Op.AvgPooling2d, breaks=Need.EXACT | Need.CONFINED)
 def pool_before_linear(node: Node, readers: Readers) -> Node | None:
     """Averaging commutes with a 1x1 convolution, which then has fewer pixels to work on."""
     layer = node.source
@@ -92,7 +95,7 @@ def pool_before_linear(node: Node, readers: Readers) -> Node | None:
     return layer.reading(pooled, shape=node.shape)
 
 
-@rule(Op.FullyConnected, rounds=True)
+@rule(Op.FullyConnected, breaks=Need.EXACT | Need.CONFINED)
 def narrow_channels_before_pooling(node: Node, readers: Readers) -> Node | None:
     """Where averaging keeps the image's size, it is cheaper after a 1x1 convolution that drops channels."""
     pooling = node.source

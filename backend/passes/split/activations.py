@@ -1,5 +1,6 @@
 """Activations in the form that NEON computes in the fewest instructions."""
 
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT
@@ -8,7 +9,7 @@ from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Op
 
 
-@rule(Op.Multiply, rounds=True)
+@rule(Op.Multiply, breaks=Need.EXACT | Need.RELATIVE)
 def silu_by_tanh(node: Node, readers: Readers) -> Node | None:
     """x sigmoid(x) is h (tanh(h) + 1), with h = x / 2. The sigmoid's kernel reads a table one lane at a time.
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from xnnlower.backend.builder.windows import Slide, slides_of
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT
@@ -20,7 +21,7 @@ from xnnlower.serialization.graph import CONCATENATIONS, Op
 _FEWEST_CHANNELS = 32
 
 
-@rule(Op.Conv2d, Op.FullyConnected, rounds=True)
+@rule(Op.Conv2d, Op.FullyConnected, breaks=Need.EXACT)
 def multiply_before_enlarging(node: Node, readers: Readers) -> Node | None:
     """One product for each tap, on the small image. What is joined to it keeps a layer of its own."""
     source, filter = node.source, filter_of(node)

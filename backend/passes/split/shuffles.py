@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from xnnlower.backend.builder.movement import runs_of
+from xnnlower.backend.facts import Need
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import FLOAT
@@ -95,7 +96,7 @@ class _Router:
 def _may_reorder(layer: Node) -> bool:
     filter = filter_of(layer)
     keeps_channels = layer.op is Op.FullyConnected or layer.shape[-1] == layer.source.shape[-1]
-    return keeps_channels and filter.scales is None and not (filter.shared or layer.exact)
+    return keeps_channels and filter.scales is None and not (filter.shared or layer.needs & Need.EXACT)
 
 
 def _moved(node: Node, routes: Sequence[_Route]) -> _Route | None:

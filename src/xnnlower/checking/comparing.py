@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from torch.export import ExportedProgram
 
+from xnnlower.backend.reading.bodies import all_nodes
 from xnnlower.backend.reading.calls import tensors_of
 from xnnlower.checking import ceilings
 from xnnlower.checking.ceilings import Allowance
-from xnnlower.loading.programs import all_nodes, is_quantized
+from xnnlower.loading.programs import is_quantized
 from xnnlower.loading.sizes import shapes_of
 from xnnlower.runtime.accuracy import relative_error
 from xnnlower.stock.bundle import Runnable

@@ -16,10 +16,10 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 from torchgen.model import SchemaKind
 
+from xnnlower.backend.reading.bodies import all_nodes
 from xnnlower.backend.reading.calls import name_of, target_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.checking.building import to_bundle, to_edge
-from xnnlower.loading.programs import all_nodes
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.partitioner.report import Refusal
 from xnnlower.serialization.pte import read_pte

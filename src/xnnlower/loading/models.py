@@ -15,6 +15,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from xnnlower.backend.reading.bodies import all_nodes
 from xnnlower.backend.reading.calls import arguments_of, location_of, name_of, target_of, tensors_of
 from xnnlower.loading import model_files, programs
 from xnnlower.loading.sizes import input_nodes, unbounded_inputs
@@ -196,7 +197,7 @@ def _reject_training_modules(module: torch.nn.Module, label: str) -> None:
 
 
 def _reject_training_operators(program: ExportedProgram) -> None:
-    for node in filter(_trains, programs.all_nodes(program.graph_module)):
+    for node in filter(_trains, all_nodes(program.graph_module)):
         path, line, _ = location_of(node)
         where = f"{name_of(node)} at {path}:{line}" if path else name_of(node)
         raise ToolError(f"the model was exported in training mode ({where}); call .eval() on it and export it again")

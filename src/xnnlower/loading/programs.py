@@ -1,7 +1,7 @@
 """Runs and exports again an exported program, through a flat copy that leaves the original alone."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,19 +10,13 @@ from torch import fx
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
-from xnnlower.backend.reading.bodies import all_bodies
+from xnnlower.backend.reading.bodies import all_nodes
 from xnnlower.backend.reading.calls import target_of, value_of
 from xnnlower.loading.sizes import input_nodes, sizes_of_axis
 from xnnlower.support.arrays import Slot
 from xnnlower.support.tensors import to_numpy, to_torch
 
 _QUANTIZATION_NAMESPACES = ("quantized_decomposed", "torchao")
-
-
-def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    """Those inside branches and loops too."""
-    for part in (module, *all_bodies(module)):
-        yield from part.graph.nodes
 
 
 def is_quantization(node: fx.Node) -> bool:

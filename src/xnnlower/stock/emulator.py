@@ -10,6 +10,7 @@ from pathlib import Path
 import platformdirs
 from packaging.version import Version
 
+from xnnlower.backend import cpus
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import LLM_KERNELS
 from xnnlower.stock.runner import SOURCE, Runner, compiled, linked_with, run_step
@@ -18,7 +19,7 @@ from xnnlower.support.files import FilePath, draft_folder
 from xnnlower.support.report import Progress, no_progress
 
 # QEMU's CPU for each Arm target. `max` has all that the installed QEMU can emulate.
-CPUS = {"armv8": "cortex-a53", "armv8.2": "cortex-a76", "armv8.6": "max", "armv9.2": "max"}
+CPUS = {name: cpu.emulated_as for name, cpu in cpus.CPUS.items() if cpu.emulated_as}
 # QEMU 7.2 gets SME's products of integers wrong, and has no SME2. Without SME, XNNPACK takes its i8mm kernels.
 _FEATURES = {"max": "max,sme=off"}
 QEMU, CROSS_COMPILER = "qemu-aarch64", "aarch64-linux-gnu-g++"

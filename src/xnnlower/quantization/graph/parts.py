@@ -9,8 +9,8 @@ import enum
 import torch
 from torch import fx
 
+from xnnlower.backend.reading.bodies import all_nodes
 from xnnlower.backend.reading.calls import arguments_of, module_of, operator_of
-from xnnlower.loading.programs import all_nodes
 from xnnlower.quantization.graph.stored import stored_value
 from xnnlower.quantization.graph.tidying import is_convolution, is_transposed
 

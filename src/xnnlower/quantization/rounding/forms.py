@@ -11,7 +11,8 @@ import torch
 from torch import fx
 from torchao.quantization.pt2e.observer import PerChannelMinMaxObserver
 
-from xnnlower.backend.target import Feature, Target
+from xnnlower.backend.cpus import Feature
+from xnnlower.backend.target import Target
 from xnnlower.quantization.graph.parts import Kind, Part
 from xnnlower.quantization.measuring.survey import Moments
 from xnnlower.quantization.rounding import operators

@@ -20,7 +20,7 @@ from xnnlower.quantization.graph.parts import CARRIERS, Part, result_of
 from xnnlower.quantization.measuring.grids import origin_of
 from xnnlower.quantization.quantizer import Choices, Quantizer
 from xnnlower.quantization.searching.losses import Losses
-from xnnlower.quantization.searching.prices import prices_for, stored_bytes
+from xnnlower.quantization.searching.prices import stored_bytes, time_of
 
 # The weight of size when speed is preferred, and the reverse. It decides where the other hardly differs.
 _TIE_BREAKER = 0.03
@@ -69,12 +69,12 @@ def ladder(quantizer: Quantizer, options: Mapping[Part, Collection[str]], losses
     sized = [part for part in options if not part.obstacle]
     size /= sum(stored_bytes(part, "float32", target) for part in sized) or 1
     cpus = [
-        (cpu, speed / len(prices_for(target)) / (sum(cpu.time(x, "float32", elements, target) for x in sized) or 1))
-        for cpu in prices_for(target)
+        (cpu, speed / len(target.row.rates) / (sum(time_of(cpu, x, "float32", elements, target) for x in sized) or 1))
+        for cpu in target.row.rates
     ]
 
     def cost(part: Part, precision: str) -> float:
-        time = sum(weight * cpu.time(part, precision, elements, target) for cpu, weight in cpus)
+        time = sum(weight * time_of(cpu, part, precision, elements, target) for cpu, weight in cpus)
         return time + size * stored_bytes(part, precision, target)
 
     terms = {

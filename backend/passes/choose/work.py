@@ -1,9 +1,10 @@
 """What a node makes XNNPACK's kernels do, counted in the steps that a cost model has prices for."""
 
 import math
-from typing import NamedTuple
+import operator
 
-from xnnlower.backend.ir.graph import Node
+from xnnlower.backend.cpus import Kernels, Tiles, Work
+from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.layers import DEPTHWISE_TAPS
 from xnnlower.backend.ir.sizes import example_shape
@@ -15,51 +16,24 @@ _TRANSPOSED_TILE = 8
 _CACHED_BYTES = 2**18
 
 
-class Tiles(NamedTuple):
-    """What one call of a kernel works on, from XNNPACK's configs."""
-
-    rows: int  # Of a matrix product.
-    columns: int
-    depth: int  # Its inner size is rounded up to this.
-    channels: int  # Of a depthwise convolution.
-    halves: bool = False  # For few outputs there is a kernel of half the columns, at the same rate for each column.
-
-
-class Work(NamedTuple):
-    """Counts for a node, or the price of each for a CPU."""
-
-    node: float = 0
-    product_tile: float = 0  # Loading the bias and storing the result.
-    product_step: float = 0  # One inner index of one tile.
-    narrow_step: float = 0  # The same, where XNNPACK picks its kernel for few outputs.
-    convolution_tap: float = 0  # Fetching a tile's pointers for one tap.
-    convolution_step: float = 0
-    depthwise_pixel: float = 0  # For each tap.
-    depthwise_step: float = 0  # One tap of one tile of channels.
-    depthwise_tile: float = 0
-    computed_byte: float = 0
-    copied_byte: float = 0
-    copied_stretch: float = 0
-    padded_stretch: float = 0
-    transposed_element: float = 0
-    interleaved_row: float = 0  # Where one of the two axes is short, and ends in a part of the kernel's tile.
-    uncached_byte: float = 0
-    filter_byte: float = 0
+def cost_of(result: Node, kernels: Kernels) -> float:
+    """Of all the nodes that the result is computed from."""
+    return sum(sum(map(operator.mul, work_of(node, kernels.tiles), kernels.prices)) for node in in_order([result]))
 
 
 def work_of(node: Node, tiles: Tiles) -> Work:
     if isinstance(node.op, Virtual) or node.op is Op.StaticReshape:
         return Work()
     size = _size(node)
-    return _steps(node, tiles, size)._replace(node=1, uncached_byte=size * (size > _CACHED_BYTES))
+    return _steps(node, tiles)._replace(node=1, uncached_byte=size * (size > _CACHED_BYTES))
 
 
 def _size(node: Node) -> int:
     return node.count * _BYTES.get(node.type.datatype, 1)
 
 
-def _steps(node: Node, tiles: Tiles, size: int) -> Work:
-    shape = example_shape(node.shape)
+def _steps(node: Node, tiles: Tiles) -> Work:
+    shape, size = example_shape(node.shape), _size(node)
     match node.op:
         case Op.FullyConnected | Op.Conv2d | Op.BatchMatrixMultiply:
             return _product(node, tiles)._replace(filter_byte=_size(node.inputs[1]))

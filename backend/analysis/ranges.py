@@ -1,71 +1,43 @@
-"""Bounds on each value, and whether it can be NaN.
-
-A bound of FLOAT_MAX means that nothing is known. An infinite one means that the model makes an infinity on purpose or
-by a division, logarithm or exponential. Overflow in a sum or product is not foreseen.
-"""
+"""Bounds on each value, and whether it can be NaN."""
 
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 
+from xnnlower.backend.facts import ANYTHING, FLOAT_MAX, Range, facts_of
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import MOVEMENT, Virtual
-from xnnlower.backend.reading.facts import facts_of
+from xnnlower.backend.ir.sizes import largest, smallest
 from xnnlower.serialization.graph import WEIGHTED, Op, PerTensor
 
-FLOAT_MAX = torch.finfo(torch.float32).max
 _LARGEST_EXPONENT = 88
 
 
-class Range(NamedTuple):
-    low: float = -FLOAT_MAX
-    high: float = FLOAT_MAX
-    may_be_nan: bool = False
-
-    @property
-    def peak(self) -> float:
-        return max(-self.low, self.high)
-
-    @property
-    def may_be_infinite(self) -> bool:
-        return self.peak == math.inf
-
-    @property
-    def is_finite(self) -> bool:
-        return not (self.may_be_nan or self.may_be_infinite)
-
-    @property
-    def may_be_zero(self) -> bool:
-        return self.low <= 0 <= self.high
-
-
-ANYTHING = Range(-math.inf, math.inf, True)
-
-
 class Ranges:
-    """Works out a node's range when it is first asked for. Inputs are finite unless they are suspect."""
+    """Works out a node's range when it is first asked for."""
 
-    def __init__(self, inputs: Sequence[Node]) -> None:
-        self._suspect = {node.params for node in inputs if any(facts_of(origin).suspect for origin in node.origins)}
+    def __init__(self) -> None:
         self._known: dict[Node, Range | None] = {}
 
     def __getitem__(self, node: Node) -> Range:
         for step in in_order([node], self._known):
             # Most constants are filters, which nobody asks about.
-            self._known[step] = None if step.op is Virtual.CONSTANT else self._derived(step)
-        known = self._known[node] = self._known[node] or _of_values(node.params.real())
+            self._known[step] = None if step.op is Virtual.CONSTANT else self._derived(step).rounded(torch.float32)
+        known = self._known[node] = self._known[node] or Range.of(node.params.real())
         return known
 
     def _derived(self, node: Node) -> Range:
         if isinstance(stored := node.type.quantization, PerTensor):
             return Range(-255 * stored.scale, 255 * stored.scale)
-        if node.op is Virtual.INPUT:
-            return ANYTHING if node.params in self._suspect else Range()
-        operands = [self[source] for source in node.inputs[: 1 if node.op in WEIGHTED else None]]
+        if node.op in (Virtual.INPUT, Virtual.UNREAD):
+            return facts_of(node.origins[0]).range if node.origins else Range()
+        has_own_rule = node.op in _RULES or node.op not in WEIGHTED
+        operands = [self[source] for source in node.inputs[: None if has_own_rule else 1]]
+        if node.is_constant and Range() in operands:
+            return Range()  # Weights that can't be read yet are taken to be sound.
         low, high, may_be_nan = _RULES.get(node.op, _unknown)(node, *operands)
         may_be_nan |= node.op is not Virtual.SETTLE and any(operand.may_be_nan for operand in operands)
         if not any(operand.may_be_infinite for operand in operands) and node.op not in _MAKE_INFINITY:
@@ -75,20 +47,13 @@ class Ranges:
         return Range(low, high, may_be_nan)
 
 
-def _of_values(values: torch.Tensor) -> Range:
-    low, high = torch.aminmax(values.nan_to_num(0, math.inf, -math.inf))
-    return Range(low.item(), high.item(), bool(values.isnan().any()))
-
-
 def _unknown(node: Node, *operands: Range) -> Range:
     return ANYTHING if any(operand.may_be_infinite for operand in operands) else Range()
 
 
-def _hull(node: Node, *operands: Range) -> Range:
-    if node.op is Op.StaticConstantPad:
-        operands = (*operands, _of_values(torch.tensor(node.params.padding_value)))
-    lows, highs, nans = zip(*operands, strict=True)
-    return Range(min(lows), max(highs), any(nans))
+def _moved(node: Node, *operands: Range) -> Range:
+    padding = [Range.of(torch.tensor(node.params.padding_value))] if node.op is Op.StaticConstantPad else []
+    return Range.hull(*operands, *padding)
 
 
 def _average(node: Node, x: Range) -> Range:
@@ -113,7 +78,19 @@ def _product(node: Node, a: Range, b: Range) -> Range:
     return _at_corners(operator.mul)(node, a, b)
 
 
+def _sum_of_products(node: Node, a: Range, b: Range, bias: Range | None = None) -> Range:
+    if a.may_be_infinite or b.may_be_infinite:
+        return ANYTHING
+    length = node.source.shape[-1]
+    # A window may lie on padding.
+    terms = Range(0, node.params.taps) if node.op is Op.DepthwiseConv2d else Range(smallest(length), largest(length))
+    total = _at_corners(operator.mul)(node, _at_corners(operator.mul)(node, a, b), terms)
+    return _at_corners(operator.add)(node, total, bias) if bias else total
+
+
 def _quotient(node: Node, a: Range, b: Range) -> Range:
+    if node.inputs[1].is_constant and b == Range():
+        return _unknown(node, a)
     if b.may_be_zero:
         return ANYTHING._replace(may_be_nan=a.may_be_zero or (a.may_be_infinite and b.may_be_infinite))
     low, high, may_be_nan = _at_corners(operator.truediv)(node, a, b)
@@ -141,6 +118,19 @@ def _root(node: Node, x: Range) -> Range:
     return Range(math.sqrt(max(x.low, 0)), math.sqrt(max(x.high, 0)) if x.high < FLOAT_MAX else x.high, x.low < 0)
 
 
+def _reciprocal_root(node: Node, x: Range) -> Range:
+    root = _root(node, x)
+    return Range(1 / root.high if root.high else math.inf, 1 / root.low if root.low else math.inf, root.may_be_nan)
+
+
+def _rounding(function: Callable[[float], int]) -> Callable[[Node, Range], Range]:
+    def derive(node: Node, x: Range) -> Range:
+        low, high = (function(bound) if math.isfinite(bound) else bound for bound in x[:2])
+        return Range(low, high)
+
+    return derive
+
+
 def _logarithm(node: Node, x: Range) -> Range:
     low, high = (math.log(bound) if bound > 0 else -math.inf for bound in x[:2])
     return Range(low, high, x.low < 0)
@@ -151,13 +141,16 @@ def _exponential(node: Node, x: Range) -> Range:
     return Range(low, high)
 
 
-_MAKE_INFINITY = (Op.Div, Op.Log, Op.Exp, Op.StaticConstantPad)
+_MAKE_INFINITY = (Op.Div, Op.ReciprocalSquareRoot, Op.Log, Op.Exp, Op.StaticConstantPad)
 _RULES: dict[Op | Virtual, Callable[..., Range]] = {
-    **dict.fromkeys([*MOVEMENT, Op.MaxPooling2d, Op.Convert, Op.Clamp, Virtual.DYNAMIC_QUANTIZE], _hull),
+    **dict.fromkeys([*MOVEMENT, Op.MaxPooling2d, Op.Convert, Op.Clamp, Virtual.DYNAMIC_QUANTIZE], _moved),
+    **dict.fromkeys([Op.BatchMatrixMultiply, Op.DepthwiseConv2d], _sum_of_products),
     **dict.fromkeys([Op.GlobalAvgPooling2d, Op.AvgPooling2d], _average),
     **dict.fromkeys([Op.Sin, Op.Cos], lambda node, x: Range(-1, 1, x.may_be_infinite)),
-    **dict.fromkeys([Op.Floor, Op.Ceiling], lambda node, x: Range(x.low - 1, x.high + 1)),
     **dict.fromkeys([Op.Sigmoid, Virtual.SETTLE], lambda node, x: Range(0, 1)),
+    Virtual.ZEROS: lambda node: Range(0, 0),
+    Op.Floor: _rounding(math.floor),
+    Op.Ceiling: _rounding(math.ceil),
     Op.Softmax: lambda node, x: Range(0, 1, x.may_be_infinite),
     Op.Tanh: lambda node, x: Range(-1, 1),
     Op.Negate: lambda node, x: Range(-x.high, -x.low),
@@ -171,6 +164,7 @@ _RULES: dict[Op | Virtual, Callable[..., Range]] = {
     Op.Abs: _magnitude,
     Op.Square: _square,
     Op.SquareRoot: _root,
+    Op.ReciprocalSquareRoot: _reciprocal_root,
     Op.Log: _logarithm,
     Op.Exp: _exponential,
 }

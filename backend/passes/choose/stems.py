@@ -5,16 +5,14 @@ one axis at a time, while that axis has long stretches of memory.
 """
 
 import dataclasses
-import itertools
 
-from xnnlower.backend.builder.movement import runs_of
 from xnnlower.backend.builder.windows import Slide, slides_of, window_fields
-from xnnlower.backend.cost.unrolling import FEW_CHANNELS, whole_product
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, HALF
 from xnnlower.backend.ir.layers import filter_of, with_filter
 from xnnlower.backend.ir.sizes import example
+from xnnlower.backend.passes.choose.unrolling import FEW_CHANNELS, tap_runs, whole_product
 from xnnlower.serialization.graph import Op
 
 
@@ -63,11 +61,8 @@ def _gathered(lines: Node, slide: Slide, count: int) -> Node:
     batch, size, *inner = lines.shape
     length, steps = example(inner[0] * inner[1]), -(-example(size) // slide.stride)
     lines = nodes.pad_axis(lines, 1, 0, steps * slide.stride - example(size))
-    # With one stride's lines side by side, neighbouring taps are one slice.
     lines = nodes.reshape(lines, (batch, steps, slide.stride * length))
     parts = []
-    offsets = (divmod(tap * slide.dilation - slide.before, slide.stride) for tap in range(slide.kernel))
-    for shift, taps in itertools.groupby(offsets, key=lambda offset: offset[0]):
-        for run in runs_of([phase for _, phase in taps]):
-            parts.append(nodes.window(nodes.narrow(lines, 2, run.start * length, len(run) * length), 1, shift, count))
+    for shift, run in tap_runs(slide, slide.before):
+        parts.append(nodes.window(nodes.narrow(lines, 2, run.start * length, len(run) * length), 1, shift, count))
     return nodes.concatenate(parts, 2)

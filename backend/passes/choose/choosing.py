@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from xnnlower.backend.cost.candidates import CANDIDATES, Arithmetic
-from xnnlower.backend.cost.stems import planes_of
+from xnnlower.backend.cpus import Thrift
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.graph import Node, in_order
+from xnnlower.backend.ir.graph import Node, in_order, substitute
 from xnnlower.backend.ir.kinds import FLOAT, MOVEMENT, Type, Virtual
-from xnnlower.backend.ir.layers import OUTPUT_TILE, channel_scales, filter_of, is_widening
-from xnnlower.backend.ir.ranges import Ranges
+from xnnlower.backend.ir.layers import OUTPUT_TILE, behind, channel_scales, filter_of, is_widening
 from xnnlower.backend.ir.sizes import count_varying, example, example_shape
+from xnnlower.backend.passes.choose.candidates import BROKEN_BY_ALL, CANDIDATES, Arithmetic
+from xnnlower.backend.passes.choose.stems import planes_of
 from xnnlower.serialization.graph import Op
 
 # Candidate -> milliseconds, or any other unit of cost. Candidates that were numerically unsound are left out.
@@ -25,38 +25,39 @@ _FREE_BYTES = 200_000  # However small the file, nobody minds this much more.
 class Measurer(Protocol):
     """Ranks a layer's candidates: by a model, on this CPU, or on a device."""
 
-    margin: float  # A candidate must cost at most this share of the one that it replaces.
-    cost_per_byte: float  # Of a larger filter. Alone, a layer finds it in the cache. In a model it comes from memory.
-    most_growth: float  # Transformed filters may add this share to a delegate's weights.
+    thrift: Thrift
     is_cached: bool  # Then it must also see the candidates that this file has no room for.
 
     def timings(self, kind: str, build: Callable[[], dict[str, Node]]) -> Timings:
         """`kind` is equal for layers of equal cost. `build` gives each candidate, from one input node to its result."""
 
 
-def with_cheapest_layers(
-    outputs: Sequence[Node], ranges: Ranges, measurer: Measurer, finish: Callable[[Node], Node]
-) -> list[Node]:
+def with_cheapest_layers(outputs: Sequence[Node], measurer: Measurer, finish: Callable[[Node], Node]) -> list[Node]:
     """`finish` does to a candidate what the later stages will."""
     order = in_order(outputs)
     stored = {node.source: node.type for node in order if node.op is Op.Convert and node.type.quantization}
-    # A transform would spread one NaN or infinity over its whole tile.
-    heavy = (node for node in order if _has_candidates(node) and ranges[node.source].is_finite)
-    layers = [_Layer(node, stored.get(node, node.precision)) for node in heavy]
+    layers = [_Layer(node, stored.get(node, node.precision)) for node in order if _has_candidates(node)]
     weights = sum(node.params.values.nbytes for node in order if node.op is Virtual.CONSTANT)
-    budget = max(measurer.most_growth * weights, _FREE_BYTES)
+    budget = max(measurer.thrift.most_growth * weights, _FREE_BYTES)
     room = math.inf if measurer.is_cached else budget
     timings: dict[str, Timings] = {}
     for layer in layers:
         if layer.kind not in timings:
             timings[layer.kind] = measurer.timings(layer.kind, functools.partial(layer.candidates, finish, room))
-    choices = _choose({layer.node: timings[layer.kind] for layer in layers}, measurer, budget)
-    new: dict[Node, Node] = {}
-    for node in order:
-        new[node] = node.but(inputs=tuple(map(new.__getitem__, node.inputs)))
-        if node in choices:
-            new[node] = _built(choices[node], new[node]) or new[node]
-    return [new[node] for node in outputs]
+    choices = _choose({layer.node: timings[layer.kind] for layer in layers}, measurer.thrift, budget)
+
+    def change(node: Node, original: Node) -> Node:
+        if original not in choices:
+            return node
+        return (choices[original] in CANDIDATES and _built(choices[original], node)) or node.but(lowering="direct")
+
+    return substitute(outputs, change)
+
+
+def is_wrongly_chosen(node: Node) -> bool:
+    if node.lowering in CANDIDATES:
+        return bool(CANDIDATES[node.lowering].breaks & node.needs)
+    return not node.lowering and _has_candidates(node)
 
 
 def _has_candidates(node: Node) -> bool:
@@ -66,17 +67,18 @@ def _has_candidates(node: Node) -> bool:
         has_some = node.op is Op.FullyConnected and example(node.shape[-1]) % OUTPUT_TILE != 0
     if has_some and filter_of(node).scales is not None:
         has_some = channel_scales(node) is not None and _is_quantized(_origin(node))
-    if node.exact or not has_some or not any(candidate.suits(node) for candidate in CANDIDATES.values()):
+    if (
+        node.needs & BROKEN_BY_ALL
+        or not has_some
+        or not any(candidate.suits(node) for candidate in CANDIDATES.values())
+    ):
         return False
     return 2 * node.count * math.prod(example_shape(node.inputs[1].shape[1:])) >= _FEWEST_FLOPS
 
 
 def _origin(layer: Node) -> Node:
     """What computes the layer's input. Conversions will move past whatever only rearranges it."""
-    source = layer.source
-    while source.op in MOVEMENT or source.op is Op.MaxPooling2d:
-        source = source.source
-    return source
+    return behind(layer.source, {*MOVEMENT, Op.MaxPooling2d})
 
 
 def _is_quantized(node: Node) -> bool:
@@ -86,14 +88,14 @@ def _is_quantized(node: Node) -> bool:
 def _built(name: str, layer: Node) -> Node | None:
     result = CANDIDATES[name].build(layer)
     for fresh in in_order([result] if result else [], set(layer.inputs)):
-        fresh.origins, fresh.precision = layer.origins, layer.precision
+        fresh.origins, fresh.precision, fresh.needs, fresh.lowering = layer.origins, layer.precision, layer.needs, name
     return result
 
 
 @dataclasses.dataclass(frozen=True)
 class _Layer:
     node: Node
-    result_type: Type  # Once the precision stage has run.
+    result_type: Type  # Once the convert stage has run.
 
     @property
     def source_type(self) -> Type:
@@ -129,21 +131,21 @@ class _Layer:
         return {name: finish(nodes.convert(result, self.result_type)) for name, result in built.items() if result}
 
 
-def _choose(timings: dict[Node, Timings], measurer: Measurer, budget: float) -> dict[Node, str]:
+def _choose(timings: dict[Node, Timings], thrift: Thrift, budget: float) -> dict[Node, str]:
     """The best candidate that keeps each filter's size, then larger ones by the time that they save per byte."""
     choices, upgrades = {}, []
     for layer, measured in timings.items():
-        known = [name for name, candidate in CANDIDATES.items() if name in measured and candidate.suits(layer)]
-        extra = {"direct": 0.0} | {name: CANDIDATES[name].extra_bytes(layer) for name in known}
-        cost = {name: measured[name] + size * measurer.cost_per_byte for name, size in extra.items()}
+        borne = [name for name, each in CANDIDATES.items() if each.suits(layer) and not each.breaks & layer.needs]
+        extra = {"direct": 0.0} | {name: CANDIDATES[name].extra_bytes(layer) for name in borne if name in measured}
+        cost = {name: measured[name] + size * thrift.cost_per_byte for name, size in extra.items()}
         best = min((name for name in extra if not extra[name]), key=cost.__getitem__)
-        best = choices[layer] = best if cost[best] <= measurer.margin * cost["direct"] else "direct"
+        best = choices[layer] = best if cost[best] <= thrift.margin * cost["direct"] else "direct"
         for name, size in extra.items():
-            if size and cost[name] <= measurer.margin * cost[best]:
+            if size and cost[name] <= thrift.margin * cost[best]:
                 upgrades.append(((cost[best] - cost[name]) / size, layer, name, cost, extra))
     for _, layer, name, cost, extra in sorted(upgrades, key=lambda upgrade: -upgrade[0]):
         current = choices[layer]
         if cost[name] < cost[current] and extra[name] - extra[current] <= budget:
             budget -= extra[name] - extra[current]
             choices[layer] = name
-    return {layer: name for layer, name in choices.items() if name != "direct"}
+    return choices

@@ -8,10 +8,10 @@ float16 operators is it left out, so that they can be fused.
 import torch
 from torch import fx
 
+from xnnlower.backend.facts import facts_of
 from xnnlower.backend.operators.registry import Trait, has_trait, uses_first_result_only
 from xnnlower.backend.reading.calls import arguments_of, is_item, tensors_of
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.backend.reading.facts import facts_of
 
 # With one of these, an operator has a step in the middle that could overflow.
 _FACTORS = ("alpha", "beta", "scale", "input_scale")

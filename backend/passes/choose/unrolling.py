@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch.nn import functional
@@ -97,6 +98,13 @@ def _padded_to_whole_strides(source: Node, axis: int, slide: Slide, count: int) 
     return nodes.window(source, axis, -slide.before, (count + math.ceil(slide.span / slide.stride) - 1) * slide.stride)
 
 
+def tap_runs(slide: Slide, before: int = 0) -> Iterator[tuple[int, range]]:
+    """With one stride's pixels side by side, neighbouring taps are one slice: so many strides on, and these pixels."""
+    offsets = (divmod(tap * slide.dilation - before, slide.stride) for tap in range(slide.kernel))
+    for shift, taps in itertools.groupby(offsets, key=lambda offset: offset[0]):
+        yield from ((shift, run) for run in runs_of([phase for _, phase in taps]))
+
+
 def _row_windows(layer: Node, pad_rows: bool = True) -> Node:
     """[batch, rows, output columns, the pixels under one row of the filter]."""
     height, width = slides_of(layer.params)
@@ -104,14 +112,11 @@ def _row_windows(layer: Node, pad_rows: bool = True) -> Node:
     image = _padded_to_whole_strides(layer.source, 2, width, columns)
     if pad_rows:
         image = _padded_to_whole_strides(image, 1, height, example(layer.shape[1]))
-    # With one stride's pixels side by side, neighbouring taps are one slice.
     image = nodes.reshape(image, (*image.shape[:2], image.shape[2] // width.stride, width.stride * channels))
     parts = []
-    offsets = (divmod(tap * width.dilation, width.stride) for tap in range(width.kernel))
-    for shift, taps in itertools.groupby(offsets, key=lambda offset: offset[0]):
-        for run in runs_of([phase for _, phase in taps]):
-            shifted = nodes.narrow(image, 2, shift, columns)
-            parts.append(nodes.narrow(shifted, 3, run.start * channels, len(run) * channels))
+    for shift, run in tap_runs(width):
+        shifted = nodes.narrow(image, 2, shift, columns)
+        parts.append(nodes.narrow(shifted, 3, run.start * channels, len(run) * channels))
     return nodes.concatenate(parts, 3)
 
 

@@ -1,0 +1,1 @@
+"""What each value can be, which flows forward, and how wrong it may get, which flows back."""
