@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from xnnlower.quantization.graph.parts import parts_of
 from xnnlower.quantization.graph.siblings import merge_sibling_linears
-from xnnlower.quantization.graph.stored import stored_linears
 from xnnlower.quantization.rounding.conditioning import Basis
 from xnnlower.quantization.rounding.integers import round_to_nearest, round_with_correction
 from xnnlower.quantization.rounding.operators import into_basis, rounded_rows
@@ -31,6 +31,10 @@ def traced(model, *inputs):
     return torch.export.export(model.eval().requires_grad_(False), inputs).module()
 
 
+def stored_linears(module):
+    return [part for part in parts_of(module) if part.is_layer and not part.obstacle]
+
+
 def test_searched_scales_beat_the_full_range():
     weight = torch.randn(32, 512)
     steps = weight.abs().amax(1, keepdim=True) / 7
@@ -40,11 +44,11 @@ def test_searched_scales_beat_the_full_range():
 @pytest.mark.parametrize("bits", [4, 8])
 def test_correction_helps_on_inputs_that_it_has_not_seen(bits):
     weight, seen, unseen = torch.randn(48, 200), correlated(2000, 200), correlated(500, 200)
-    rounded, predicted = round_with_correction(weight, bits, moments(seen))
+    rounded = round_with_correction(weight, bits, moments(seen))
     assert (rounded.values.min(), rounded.values.max()) == {4: (-8, 7), 8: (-127, 127)}[bits]
     missed = (unseen @ (rounded.real() - weight).T).square().mean()
     assert missed < 0.2 * (unseen @ (round_to_nearest(weight, bits).real() - weight).T).square().mean()
-    assert missed < predicted.mean() < 10 * missed  # The prediction includes the damping.
+    assert missed < rounded.errors.mean() < 10 * missed  # The prediction includes the damping.
 
 
 @pytest.mark.parametrize("x", [torch.zeros(9, 32), torch.ones(9, 32), torch.eye(32)[:3]], ids=["zero", "equal", "few"])
@@ -52,7 +56,7 @@ def test_dead_inputs_and_rows_of_zeros(x):
     weight = torch.randn(40, 32)
     weight[3], weight[:, 5] = 0, 0
     basis = Basis.choose(weight, moments(x))
-    rounded, _ = round_with_correction(basis.of_weight(weight), 4, basis.of_moments(moments(x)))
+    rounded = round_with_correction(basis.of_weight(weight), 4, basis.of_moments(moments(x)))
     assert (rounded.scales > 0).all() and not rounded.values[3].any()
     assert error(rounded.real(), basis.of_weight(weight)) < 0.1
 

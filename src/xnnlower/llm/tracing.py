@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from xnnlower.llm.attention import attend, use_opaque_attention
-from xnnlower.quantization.graph.stored import drop_unused_tensors, spell_products_as_linears
+from xnnlower.quantization.graph.stored import drop_unused_tensors
+from xnnlower.quantization.graph.tidying import spell_products_as_linears
 from xnnlower.support.errors import ToolError, failing_as
 
 aten = torch.ops.aten

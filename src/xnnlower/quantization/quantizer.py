@@ -14,16 +14,14 @@ from torchao.quantization.pt2e.observer import HistogramObserver
 from xnnlower.backend.target import Target
 from xnnlower.loading.programs import export_like
 from xnnlower.quantization.graph.parts import Kind, Part, parts_of, result_of
-from xnnlower.quantization.graph.stored import add_buffer, drop_unused_tensors
-from xnnlower.quantization.graph.tidying import set_operands, tidy_module
+from xnnlower.quantization.graph.tidying import tidy_module
 from xnnlower.quantization.graph.unread_rows import skip_unread_rows
 from xnnlower.quantization.measuring.grids import Grid, Placement, robust_grid
 from xnnlower.quantization.measuring.interpreter import Samples, results_of, watch
 from xnnlower.quantization.measuring.survey import Survey
-from xnnlower.quantization.rounding import operators
 from xnnlower.quantization.rounding.balancing import balance, links_of
-from xnnlower.quantization.rounding.builder import call_like
-from xnnlower.quantization.rounding.forms import STOCK_OBSERVER, Form, Forms, Step
+from xnnlower.quantization.rounding.builder import Builder
+from xnnlower.quantization.rounding.forms import STOCK_OBSERVER, Form, Forms
 from xnnlower.support.report import Progress
 
 Choices = Mapping[Part, str]  # Each part's precision.
@@ -95,14 +93,13 @@ class Quantizer:
         return robust_grid([self.survey.histograms[tensor] for tensor in own])
 
     @torch.no_grad()
-    def _built(self, choices: Choices) -> _Builder:
-        placement, builder = self.placement(choices), _Builder(self.module)
+    def _built(self, choices: Choices) -> Builder:
+        placement, builder = self.placement(choices), Builder(self.module)
         grids = self.grids(placement.groups)
         for part, precision in choices.items():
             if precision != "float32" and part.kind is not Kind.JOIN:
                 form = self._static_form(part, grids) if precision == "static" else self.forms.of(part, precision)
-                for node in part.nodes:
-                    builder.replace(node, form)
+                builder.replace(part, form)
         readers = {node for part, precision in choices.items() if precision == "static" for node in part.nodes}
         for tensor, grid in grids.items():
             builder.round(tensor, grid, None if tensor in placement.for_all else readers)
@@ -114,60 +111,3 @@ class Quantizer:
         result = max(grids[result_of(node)].scale for node in layer.nodes)
         # XNNPACK holds a bias in 32 bits, and shifts a sum by 31 at most.
         return self.forms.static(layer, lambda bias: bias.clamp(min=result) / step / 2**29)
-
-
-class _Builder:
-    """Edits a copy of the float module, which shares its tensors. Nodes are given as the original's."""
-
-    def __init__(self, module: fx.GraphModule) -> None:
-        graph, self._copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        graph.output(graph.graph_copy(module.graph, self._copies))
-        self.module = fx.GraphModule(module, graph)
-        self.weights: dict[fx.Node, Step] = {}
-        self._names: dict[int, str] = {}
-
-    def replace(self, original: fx.Node, form: Form) -> None:
-        node, graph = self._copies[original], self.module.graph
-        if node.target is torch.ops.aten.embedding.default:
-            with graph.inserting_before(node):
-                self._redirect(original, self._call(node, form.weight, node.args[1]))
-            return
-        with graph.inserting_before(node):
-            x = node.all_input_nodes[0]
-            for step in form.before:
-                x = self._call(node, step, x)
-            weight = self._call(node, form.weight)
-            set_operands(node, x, weight, self._stored(node, form.biases.get(original)))
-        self.weights[weight] = form.weight
-        for step in form.after:
-            with graph.inserting_before(node.next):
-                self._redirect(original, self._call(node, step, self._copies[original]))
-
-    def round(self, original: fx.Node, grid: Grid, readers: Collection[fx.Node] | None) -> None:
-        """For these readers, or for all."""
-        tensor, graph = self._copies[original], self.module.graph
-        users = list(tensor.users) if readers is None else [self._copies[x] for x in original.users if x in readers]
-        with graph.inserting_before(min(users, default=graph.output_node())):
-            integers = self._call(tensor, (operators.to_integers, *grid), tensor)
-        for user in users:
-            # The stock partitioner wants a dequantize for each reader.
-            with graph.inserting_before(user):
-                user.replace_input_with(tensor, self._call(user, (operators.from_integers, *grid), integers))
-
-    def finish(self) -> None:
-        self.module.graph.eliminate_dead_code()
-        drop_unused_tensors(self.module)
-        self.module.recompile()
-
-    def _redirect(self, original: fx.Node, replacement: fx.Node) -> None:
-        self._copies[original].replace_all_uses_with(replacement, lambda user: user is not replacement)
-        self._copies[original] = replacement
-
-    def _call(self, owner: fx.Node, step: Step, *sources: Any) -> fx.Node:
-        function, *arguments = step
-        return call_like(owner, function, *sources, *(self._stored(owner, each) for each in arguments))
-
-    def _stored(self, owner: fx.Node, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return add_buffer(self.module, self._names.setdefault(id(value), f"{owner.name}_{len(self._names)}q"), value)

@@ -65,6 +65,11 @@ class Part:
         return self.weight.movedim(self.output_axis, 0).flatten(1)
 
     @property
+    def storage(self) -> tuple[object, ...]:
+        """The same for parts whose weights are tied."""
+        return self.weight.data_ptr(), self.weight.shape, self.weight.stride()
+
+    @property
     def output_axis(self) -> int:
         return int(self.kind is Kind.TRANSPOSED)
 
@@ -113,8 +118,7 @@ def parts_of(module: fx.GraphModule) -> list[Part]:
         if operator_of(node) in _JOINS and node in varying and all(map(_is_float32, (node, *node.all_input_nodes))):
             parts[node] = Part(Kind.JOIN, [node], torch.empty(0), {})
         elif (part := _weighted(module, node)) and (node in varying or part.is_layer):
-            weight = part.weight
-            key = node if part.obstacle else (part.kind, weight.data_ptr(), weight.shape, weight.stride())
+            key = node if part.obstacle else (part.kind, part.storage)
             if (first := parts.setdefault(key, part)) is not part:
                 first.nodes.append(node)
                 first.biases |= part.biases

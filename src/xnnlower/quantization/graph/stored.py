@@ -1,8 +1,9 @@
-"""Spells every product with a stored matrix as aten.linear, the only form that the quantizers look for."""
+"""Reads, adds and frees the tensors that a graph stores."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch import fx
 
 aten = torch.ops.aten
 
-_PRODUCTS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
 # How models get at a matrix: transposed, or as one of the projections that attention stores together.
 _SELECTIONS = (
     *(aten.t.default, aten.permute.default, aten.transpose.int, aten.numpy_T.default),
@@ -18,49 +18,14 @@ _SELECTIONS = (
 )
 
 
-def spell_products_as_linears(module: fx.GraphModule) -> None:
-    """GPT-2's layers call addmm, as do those of a program that was saved after decomposition."""
-    for node in list(module.graph.nodes):
-        if node.target not in _PRODUCTS or node.kwargs:
-            continue
-        *bias, source, weight = node.args
-        matrix = stored_matrix(module, weight)
-        if matrix is None or any(addend.op != "get_attr" or addend.meta["val"].dim() != 1 for addend in bias):
-            continue
-        with module.graph.inserting_before(node):
-            transposed = add_buffer(module, f"{node.name}_weight", matrix.T.contiguous())
-        transposed.meta["val"] = weight.meta["val"].T
-        node.target, node.args = aten.linear.default, (source, transposed, *bias)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-
-
-def stored_matrix(module: fx.GraphModule, node: fx.Node) -> torch.Tensor | None:
-    """The node's value, if it is a float32 matrix that the module stores."""
-    value = stored_value(module, node)
-    is_matrix = isinstance(value, torch.Tensor) and value.dim() == 2 and value.dtype is torch.float32
-    return value.detach() if is_matrix else None
-
-
 def operands(node: fx.Node) -> tuple[Any, ...]:
     """The node's arguments, for a caller that knows their types."""
     return node.args
 
 
-def weight_of(module: fx.GraphModule, node: fx.Node) -> torch.Tensor:
-    """The stored matrix of a linear or of a lookup."""
-    return stored_value(module, operands(node)[0 if node.target is aten.embedding.default else 1]).detach()
-
-
 def stored_vector(module: fx.GraphModule, node: fx.Node) -> torch.Tensor | None:
     value = stored_value(module, node)
     return value.detach() if isinstance(value, torch.Tensor) and value.dim() == 1 else None
-
-
-def stored_linears(module: fx.GraphModule) -> list[fx.Node]:
-    """The linears whose weight the module stores, in the order that they run in."""
-    linears = module.graph.find_nodes(op="call_function", target=aten.linear.default)
-    return [node for node in linears if stored_matrix(module, operands(node)[1]) is not None]
 
 
 def stored_value(module: fx.GraphModule, node: fx.Node) -> Any:
@@ -80,12 +45,18 @@ def add_buffer(module: fx.GraphModule, name: str, tensor: torch.Tensor) -> fx.No
     return module.graph.get_attr(name)
 
 
-def release_weight(module: fx.GraphModule, linear: fx.Node) -> None:
-    """Free the linear's weight and keep its shape, unless another node reads it."""
-    weight = operands(linear)[1]
-    if weight.op == "get_attr" and len(weight.users) == 1:
-        owner, _, name = weight.target.rpartition(".")
-        stand_in = torch.nn.Parameter(weight_of(module, linear).to("meta"), requires_grad=False)
+def call_like(origin: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+    """A new node with the module and the source line of `origin`."""
+    node = origin.graph.call_function(function, arguments)
+    node.meta.update({key: origin.meta[key] for key in ("stack_trace", "nn_module_stack") if key in origin.meta})
+    return node
+
+
+def release(module: fx.GraphModule, node: fx.Node) -> None:
+    """Free a stored tensor that one node reads, and keep its shape."""
+    if node.op == "get_attr" and len(node.users) == 1:
+        owner, _, name = str(node.target).rpartition(".")
+        stand_in = torch.nn.Parameter(stored_value(module, node).to("meta"), requires_grad=False)
         setattr(module.get_submodule(owner), name, stand_in)
 
 

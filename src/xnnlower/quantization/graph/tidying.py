@@ -12,10 +12,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from xnnlower.backend.reading.calls import arguments_of, is_item, operator_of, target_of
 from xnnlower.loading.programs import flat_module
 from xnnlower.loading.state import written_buffers
-from xnnlower.quantization.graph.stored import add_buffer, spell_products_as_linears, stored_value
+from xnnlower.quantization.graph.stored import add_buffer, stored_value
 
 aten = torch.ops.aten
 
+_PRODUCTS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "convolution")
 _BATCH_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
@@ -47,6 +48,24 @@ def tidy_module(program: ExportedProgram) -> fx.GraphModule:
     module.graph.eliminate_dead_code()
     module.recompile()
     return module
+
+
+def spell_products_as_linears(module: fx.GraphModule) -> None:
+    """GPT-2's layers call addmm, as do those of a program that was saved after decomposition."""
+    for node in list(module.graph.nodes):
+        if node.target not in _PRODUCTS or node.kwargs:
+            continue
+        *bias, source, weight = node.args
+        matrix = stored_value(module, weight)
+        is_matrix = isinstance(matrix, torch.Tensor) and matrix.dim() == 2 and matrix.dtype is torch.float32
+        if not is_matrix or any(addend.op != "get_attr" or addend.meta["val"].dim() != 1 for addend in bias):
+            continue
+        with module.graph.inserting_before(node):
+            transposed = add_buffer(module, f"{node.name}_weight", matrix.detach().T.contiguous())
+        transposed.meta["val"] = weight.meta["val"].T
+        node.target, node.args = aten.linear.default, (source, transposed, *bias)
+    module.graph.eliminate_dead_code()
+    module.recompile()
 
 
 def is_convolution(node: fx.Node) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from xnnlower.backend.reading.calls import arguments_of, operator_of, value_of
-from xnnlower.quantization.rounding.builder import call_like
+from xnnlower.quantization.graph.stored import call_like
 
 aten = torch.ops.aten
 

@@ -12,44 +12,12 @@ from torch.nn import functional
 from xnnlower.backend.reading.calls import arguments_of
 from xnnlower.quantization.graph.parts import Kind, Part, result_of
 from xnnlower.quantization.measuring.grids import Histogram
-from xnnlower.quantization.measuring.moments import row_weights
+from xnnlower.quantization.measuring.moments import Moments
 
 # Attention masks hold -10000, -1e9 or -inf. On an 8-bit scale that reaches so far, every other value is zero.
 _MASK_VALUE = -1e4
 _MOST_ROWS = 512  # Of one sample.
 _WIDEST_MOMENTS = 8192
-
-
-class Moments:
-    """Weighted sums over the rows that a layer multiplies its weight with."""
-
-    def __init__(self, width: int, with_products: bool) -> None:
-        self._count, self._sum = 0.0, torch.zeros(width)
-        self._products = torch.zeros(width, width) if with_products and width <= _WIDEST_MOMENTS else None
-
-    def add(self, rows: torch.Tensor) -> None:
-        weights = row_weights(rows)
-        rows = rows * weights
-        self._count += float(weights.square().sum())
-        self._sum += weights[:, 0] @ rows
-        if self._products is not None:
-            self._products.addmm_(rows.T, rows)
-
-    @property
-    def mean(self) -> torch.Tensor:
-        return self._sum / (self._count or 1)
-
-    @property
-    def doubt(self) -> float:
-        """With fewer rows than columns, rounding would fit those very rows, at the cost of all others."""
-        return len(self._sum) / (self._count or 1)
-
-    def second(self, centred: bool) -> torch.Tensor | None:
-        if self._products is None or not self._count:
-            return None
-        products = self._products / self._count
-        # A little of the mean stays, which keeps the difference positive definite in float32.
-        return products.addr_(self.mean, self.mean, alpha=-0.99) if centred else products
 
 
 class Survey:
@@ -70,7 +38,8 @@ class Survey:
                 sources = tuple(node.all_input_nodes[0] for node in part.nodes)
                 groups = arguments_of(part.nodes[0]).get("groups", 1)
                 if (key := sources if part.kind is Kind.LINEAR else part) not in shared:
-                    shared[key] = Moments(groups * part.weight[0].numel(), "rounding" in refine and groups == 1)
+                    width = groups * part.weight[0].numel()
+                    shared[key] = Moments(width, "rounding" in refine and groups == 1 and width <= _WIDEST_MOMENTS)
                 self.moments[part] = shared[key]
                 for source in sources:
                     self._readers[source][shared[key]] = part

@@ -15,9 +15,8 @@ from torch import fx
 
 from xnnlower.backend.reading.calls import arguments_of, is_item, operator_of
 from xnnlower.quantization.graph.parts import Kind, Part, channel_axis
-from xnnlower.quantization.graph.stored import add_buffer, stored_vector
+from xnnlower.quantization.graph.stored import add_buffer, call_like, stored_vector
 from xnnlower.quantization.graph.tidying import set_operands
-from xnnlower.quantization.rounding.builder import call_like
 
 _LARGEST_GAIN = 32
 # A channel is raised to this share of the range, since other inputs will reach further, and a ReLU6 would cut them.

@@ -1,89 +1,73 @@
-"""Puts rounded weights into a graph, in place of its float linears and lookups."""
+"""Puts the forms of layers, and the rounding of tensors, into a graph."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import fx
 
-from xnnlower.quantization.graph.stored import add_buffer, weight_of
+from xnnlower.quantization.graph.parts import Part
+from xnnlower.quantization.graph.stored import add_buffer, call_like, drop_unused_tensors
+from xnnlower.quantization.graph.tidying import set_operands
+from xnnlower.quantization.measuring.grids import Grid
 from xnnlower.quantization.rounding import operators
-from xnnlower.quantization.rounding.conditioning import Basis
-from xnnlower.quantization.rounding.integers import Rounded
+from xnnlower.quantization.rounding.forms import Form, Step
 
 
-def replace_linear(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded: Rounded) -> None:
-    source, _, *bias = node.args
-    with module.graph.inserting_before(node):
-        source = call_like(
-            node, operators.into_basis, source, *_stored(module, node, gains=basis.gains, mixer=basis.mixer)
-        )
-        source = call_like(node, operators.rounded_rows, source)
-        node.args = (source, *_stored(module, node, integers=rounded.values, scales=rounded.scales), *bias)
-    node.target = operators.integer_linear
+class Builder:
+    """Edits a copy of the float module, which shares its tensors. Nodes are given as the original's."""
 
+    def __init__(self, module: fx.GraphModule, in_place: bool = False) -> None:
+        self.module, self._copies = module, {node: node for node in module.graph.nodes if in_place}
+        if not in_place:
+            graph = fx.Graph()
+            graph.output(graph.graph_copy(module.graph, self._copies))
+            self.module = fx.GraphModule(module, graph)
+        self.weights: dict[fx.Node, Step] = {}
+        self._names: dict[int, str] = {}
 
-def replace_lookup(module: fx.GraphModule, node: fx.Node, rounded: Rounded) -> None:
-    with module.graph.inserting_before(node):
-        _replace(node, _bytes_lookup(module, node, rounded))
+    def replace(self, part: Part, form: Form) -> None:
+        for original in part.nodes:
+            node, graph = self._copies[original], self.module.graph
+            with graph.inserting_before(node):
+                if node.target is torch.ops.aten.embedding.default:
+                    self._redirect(original, self._call(node, form.weight, node.args[1]))
+                else:
+                    x = node.all_input_nodes[0]
+                    for step in form.before:
+                        x = self._call(node, step, x)
+                    weight = self._call(node, form.weight)
+                    set_operands(node, x, weight, self._stored(node, form.biases.get(original)))
+                    self.weights[weight] = form.weight
+            with graph.inserting_before(node.next):
+                for step in form.after:
+                    self._redirect(original, self._call(node, step, self._copies[original]))
 
+    def round(self, original: fx.Node, grid: Grid, readers: Collection[fx.Node] | None) -> None:
+        """For these readers, or for all."""
+        tensor, graph = self._copies[original], self.module.graph
+        users = list(tensor.users) if readers is None else [self._copies[x] for x in original.users if x in readers]
+        with graph.inserting_before(min(users, default=graph.output_node())):
+            integers = self._call(tensor, (operators.to_integers, *grid), tensor)
+        for user in users:
+            # The stock partitioner wants a dequantize for each reader.
+            with graph.inserting_before(user):
+                user.replace_input_with(tensor, self._call(user, (operators.from_integers, *grid), integers))
 
-def replace_tied_lookup(module: fx.GraphModule, node: fx.Node, basis: Basis, rounded: Rounded, bits: int) -> None:
-    """Reads the very bytes that the linear with the same weight has, so that a file can store them once.
+    def finish(self) -> None:
+        self.module.graph.eliminate_dead_code()
+        drop_unused_tensors(self.module)
+        self.module.recompile()
 
-    Four bits are too few for a lookup, so a second table of two holds what the first one misses.
-    """
-    mixer = basis.mixer
-    with module.graph.inserting_before(node):
-        if bits == 8:
-            rows = _bytes_lookup(module, node, rounded)
-        else:
-            rows = _refined_lookup(module, node, basis.of_weight(weight_of(module, node)), rounded)
-            # The lookup reads the halves of a byte in the other order than XNNPACK, and the mixer swaps them back.
-            assert mixer is not None
-            mixer = mixer[:, torch.arange(len(mixer)) ^ 1]
-        _replace(
-            node, call_like(node, operators.out_of_basis, rows, *_stored(module, node, gains=basis.gains, mixer=mixer))
-        )
+    def _redirect(self, original: fx.Node, replacement: fx.Node) -> None:
+        self._copies[original].replace_all_uses_with(replacement, lambda user: user is not replacement)
+        self._copies[original] = replacement
 
+    def _call(self, owner: fx.Node, step: Step, *sources: Any) -> fx.Node:
+        function, *arguments = step
+        return call_like(owner, function, *sources, *(self._stored(owner, each) for each in arguments))
 
-def _bytes_lookup(module: fx.GraphModule, node: fx.Node, rounded: Rounded) -> fx.Node:
-    table = _stored(module, node, integers=rounded.values, scales=rounded.scales)
-    return call_like(node, operators.integer_lookup, node.args[1], *table)
-
-
-def _refined_lookup(module: fx.GraphModule, node: fx.Node, weight: torch.Tensor, rounded: Rounded) -> fx.Node:
-    """Gives each pair of columns swapped."""
-    missed = weight.div_(rounded.scales[:, None]).sub_(rounded.values).mul_(rounded.scales[:, None])
-    # For normal errors, the best four levels are one standard deviation apart, at -1.5, -0.5, 0.5 and 1.5.
-    steps = (missed.norm(dim=1) / missed.shape[1] ** 0.5).clamp(min=torch.finfo().tiny)
-    levels = missed.div_(steps[:, None]).floor_().clamp_(-2, 1).add_(2).to(torch.uint8)
-    unsigned = (rounded.values + 8).to(torch.uint8)
-    tables = {
-        "nibbles": unsigned[:, 0::2] | (unsigned[:, 1::2] << 4),
-        "scales": rounded.scales,
-        "crumbs": levels[:, 1::4] | (levels[:, 0::4] << 2) | (levels[:, 3::4] << 4) | (levels[:, 2::4] << 6),
-        "steps": steps,
-        "zeros": torch.full_like(steps, -0.5),
-    }
-    return call_like(node, operators.refined_lookup, node.args[1], *_stored(module, node, **tables))
-
-
-def _stored(module: fx.GraphModule, owner: fx.Node, **tensors: torch.Tensor | None) -> list[fx.Node | None]:
-    return [
-        None if value is None else add_buffer(module, f"{owner.name}_{name}", value) for name, value in tensors.items()
-    ]
-
-
-def call_like(origin: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
-    """A new node with the module and the source line of `origin`."""
-    node = origin.graph.call_function(function, arguments)
-    node.meta.update({key: origin.meta[key] for key in ("stack_trace", "nn_module_stack") if key in origin.meta})
-    return node
-
-
-def _replace(node: fx.Node, replacement: fx.Node) -> None:
-    node.replace_all_uses_with(replacement)
-    node.graph.erase_node(node)
+    def _stored(self, owner: fx.Node, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return add_buffer(self.module, self._names.setdefault(id(value), f"{owner.name}_{len(self._names)}q"), value)

@@ -29,14 +29,11 @@ class Basis:
     @staticmethod
     def choose(weight: torch.Tensor, moments: torch.Tensor) -> Basis:
         """`moments` is the mean of x xᵀ over the layer's inputs x."""
-        outputs, inputs = weight.shape
-        blocks = [size for size, fewest in _FEWEST_OUTPUTS_BY_BLOCK.items() if inputs % size == 0 and outputs >= fewest]
         # Each row has a scale of its own, so only its shape counts.
-        shapes = torch.stack([functional.normalize(rows).square().sum(0) for rows in weight.split(_ROWS_AT_ONCE)]).sum(
-            0
-        )
+        pieces = [functional.normalize(rows).square().sum(0) for rows in weight.split(_ROWS_AT_ONCE)]
+        shapes = torch.stack(pieces).sum(0)
         gains = _relative(shapes) ** (_WEIGHT_POWER / 2) / _relative(moments.diagonal()) ** (_INPUT_POWER / 2)
-        return Basis(gains, max(blocks, default=1))
+        return Basis(gains, mixed_block(weight))
 
     def of_weight(self, weight: torch.Tensor) -> torch.Tensor:
         result = torch.empty(weight.shape)
@@ -50,6 +47,12 @@ class Basis:
     @property
     def mixer(self) -> torch.Tensor | None:
         return _hadamard(self.block) if self.block > 1 else None
+
+
+def mixed_block(weight: torch.Tensor) -> int:
+    outputs, inputs = weight.shape
+    blocks = [size for size, fewest in _FEWEST_OUTPUTS_BY_BLOCK.items() if inputs % size == 0 and outputs >= fewest]
+    return max(blocks, default=1)
 
 
 def mixed(x: torch.Tensor, mixer: torch.Tensor | None) -> torch.Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from torchao.quantization.pt2e.observer import PerChannelMinMaxObserver
 from xnnlower.backend.cpus import Feature
 from xnnlower.backend.target import Target
 from xnnlower.quantization.graph.parts import Kind, Part
-from xnnlower.quantization.measuring.survey import Moments
+from xnnlower.quantization.measuring.moments import Moments
 from xnnlower.quantization.rounding import operators
 from xnnlower.quantization.rounding.conditioning import Basis
 from xnnlower.quantization.rounding.integers import Rounded, round_to_nearest, round_with_correction
@@ -33,12 +32,16 @@ class Form:
     biases: Mapping[fx.Node, torch.Tensor] = dataclasses.field(default_factory=dict)
     before: tuple[Step, ...] = ()
     after: tuple[Step, ...] = ()
+    # For a weight with one scale in each row.
+    rounded: Rounded | None = None
+    basis: Basis | None = None
+    noise: float = 0.0  # Over signal, in the results of a conditioned layer or an 8-bit table alone.
 
     def run(self, node: fx.Node, x: torch.Tensor) -> torch.Tensor:
         """What the node gives in this form."""
-        function, *arguments = self.weight
         if node.target is torch.ops.aten.embedding.default:
-            return function(x, *arguments)
+            return _through((self.weight, *self.after), x)
+        function, *arguments = self.weight
         layer: Any = node.target
         settings = {name: value for name, value in node.kwargs.items() if name != "bias"}
         y = layer(_through(self.before, x), function(*arguments), self.biases.get(node), *node.args[3:], **settings)
@@ -60,37 +63,60 @@ class Forms:
 
     def __init__(self, moments: Mapping[Part, Moments], refine: Collection[str], target: Target) -> None:
         self._moments, self._refine, self._target = moments, refine, target
-        self.of: Callable[[Part, str], Form] = functools.cache(self._form)
-        self._bytes: Callable[[Part], Rounded] = functools.cache(self._rounded_to_bytes)
-        self._basis: Callable[[Moments], Basis] = functools.cache(self._common_basis)
+        self._forms: dict[tuple[Part, str], Form] = {}
+        self._bases: dict[Moments, Basis] = {}
+
+    def of(self, part: Part, precision: str) -> Form:
+        if (part, precision) not in self._forms:
+            self._forms[part, precision] = self._form(part, precision)
+        return self._forms[part, precision]
 
     def static(self, layer: Part, finest: Callable[[torch.Tensor], torch.Tensor]) -> Form:
         """`finest` gives the smallest scales that the integer kernel takes beside a bias."""
-        form, rounded = self.of(layer, "static"), self._bytes(layer)
+        form = self.of(layer, "static")
+        rounded = form.rounded
+        assert rounded is not None
         biases = [bias.abs().reshape(-1, len(rounded.scales)).amax(0) for bias in form.biases.values()]
         scales = torch.maximum(rounded.scales, finest(torch.stack([torch.zeros_like(rounded.scales), *biases]).amax(0)))
         if torch.equal(scales, rounded.scales):
             return form
-        values = (rounded.real() / scales[:, None]).round().to(torch.int8)
-        return dataclasses.replace(form, weight=_by_channel(layer, Rounded(values, scales)))
+        coarser = Rounded((rounded.real() / scales[:, None]).round().to(torch.int8), scales, 8)
+        return dataclasses.replace(self._by_channel(layer, coarser), biases=form.biases)
+
+    def conditioned(self, linear: Part, bits: int, corrects: bool = True) -> Form:
+        """In the basis that evens out its inputs, if their moments are known."""
+        if (moments := self._second_moments(linear)) is None:
+            form = self._by_channel(linear, round_to_nearest(linear.weight, bits))
+            return dataclasses.replace(form, before=((operators.rounded_rows,),))
+        basis = self._basis(self._moments[linear])
+        weight, moments = basis.of_weight(linear.weight), basis.of_moments(moments)
+        rounded = self._corrected(linear, weight, bits, moments) if corrects else round_to_nearest(weight, bits)
+        before = (operators.into_basis, basis.gains, basis.mixer), (operators.rounded_rows,)
+        form = self._by_channel(linear, rounded, basis)
+        return dataclasses.replace(form, before=before, noise=rounded.noise(weight, moments))
 
     def _form(self, part: Part, precision: str) -> Form:
         if part.kind is Kind.TABLE:
-            return Form(_lookup(part.weight, precision))
+            return _lookup(part.weight, precision)
         if precision == "float16" and computes_in_half(self._target):
             biases = {node: bias.half() for node, bias in part.biases.items()}
             narrow, widen = (operators.cast, torch.float16), (operators.cast, torch.float32)
             return Form((operators.cast, part.weight.half(), torch.float16), biases, (narrow,), (widen,))
         if precision == "float16":
             return Form((operators.cast, part.weight.half(), torch.float32), part.biases)
-        if precision == "int4":
-            return self._in_rows(part)
+        if precision in ("int4", "int8"):
+            return self.conditioned(part, 4 if precision == "int4" else 8)
         if precision == "int4-groups":
             return self._in_groups(part)
-        rounded = self._bytes(part)
-        rounding = operators.rounded_rows if part.kind is Kind.LINEAR else operators.rounded_whole
-        before = ((rounding,),) if precision == "dynamic" else ()
-        return Form(_by_channel(part, rounded), self._biases(part, rounded.real()), before)
+        if precision == "dynamic":
+            rounding = operators.rounded_rows if part.kind is Kind.LINEAR else operators.rounded_whole
+            return dataclasses.replace(self.of(part, "static"), before=((rounding,),))
+        return self._by_channel(part, self._rounded_to_bytes(part))
+
+    def _by_channel(self, layer: Part, rounded: Rounded, basis: Basis | None = None) -> Form:
+        zeros = torch.zeros(len(rounded.scales), dtype=torch.int64)  # The stock partitioner can't do without.
+        weight = operators.real_channels, layer.as_weight(rounded.values), rounded.scales, zeros, layer.output_axis
+        return Form(weight, self._biases(layer, rounded, basis), rounded=rounded, basis=basis)
 
     def _second_moments(self, layer: Part) -> torch.Tensor | None:
         return self._moments[layer].second(self._corrects_bias(layer)) if layer in self._moments else None
@@ -98,10 +124,11 @@ class Forms:
     def _corrects_bias(self, layer: Part) -> bool:
         return "bias" in self._refine and layer in self._moments and len(layer.nodes) == 1
 
-    def _biases(self, layer: Part, stored: torch.Tensor) -> Mapping[fx.Node, torch.Tensor]:
+    def _biases(self, layer: Part, rounded: Rounded, basis: Basis | None = None) -> Mapping[fx.Node, torch.Tensor]:
         """They make up for what the stored matrix changes in the layer's mean result."""
         if not self._corrects_bias(layer):
             return layer.biases
+        stored = operators.out_of_basis(rounded.real(), basis.gains, basis.mixer) if basis else rounded.real()
         node, means = layer.nodes[0], self._moments[layer].mean.reshape(-1, stored.shape[1], 1)
         shift = ((layer.matrix - stored).reshape(len(means), -1, stored.shape[1]) @ means).flatten()
         return {node: layer.biases.get(node, 0) + shift}
@@ -109,7 +136,7 @@ class Forms:
     def _corrected(
         self, layer: Part, matrix: torch.Tensor, bits: int, moments: torch.Tensor, group: int | None = None
     ) -> Rounded:
-        return round_with_correction(matrix, bits, moments, group, self._moments[layer].doubt)[0]
+        return round_with_correction(matrix, bits, moments, group, self._moments[layer].doubt)
 
     def _rounded_to_bytes(self, layer: Part) -> Rounded:
         if (moments := self._second_moments(layer)) is not None:
@@ -119,50 +146,69 @@ class Forms:
         observer = PerChannelMinMaxObserver(qscheme=torch.per_channel_symmetric, quant_min=-127, **STOCK_OBSERVER)
         observer(layer.matrix)
         scales, _ = observer.calculate_qparams()
-        return Rounded((layer.matrix * (1 / scales[:, None])).round().clamp(-127, 127).to(torch.int8), scales)
+        return Rounded((layer.matrix * (1 / scales[:, None])).round().clamp(-127, 127).to(torch.int8), scales, 8)
 
-    def _common_basis(self, moments: Moments) -> Basis:
+    def _basis(self, moments: Moments) -> Basis:
         """Layers that read one tensor get one basis, so that it is mixed once."""
-        layers = [layer for layer, own in self._moments.items() if own is moments]
-        second = moments.second(centred=False)
-        assert second is not None
-        return Basis.choose(torch.cat([layer.weight for layer in layers]), second)
-
-    def _in_rows(self, layer: Part) -> Form:
-        if (moments := self._second_moments(layer)) is None:
-            rounded = round_to_nearest(layer.weight, 4)
-            return Form(_by_channel(layer, rounded), self._biases(layer, rounded.real()), ((operators.rounded_rows,),))
-        basis = self._basis(self._moments[layer])
-        rounded = self._corrected(layer, basis.of_weight(layer.weight), 4, basis.of_moments(moments))
-        biases = self._biases(layer, operators.out_of_basis(rounded.real(), basis.gains, basis.mixer))
-        before = (operators.into_basis, basis.gains, basis.mixer), (operators.rounded_rows,)
-        return Form(_by_channel(layer, rounded), biases, before)
+        if moments not in self._bases:
+            weights = [layer.weight for layer, own in self._moments.items() if own is moments]
+            second = moments.second(centred=False)
+            assert second is not None
+            self._bases[moments] = Basis.choose(torch.cat(weights) if weights[1:] else weights[0], second)
+        return self._bases[moments]
 
     def _in_groups(self, layer: Part) -> Form:
         """As torchao's 8da4w recipe has them."""
         size, moments = _group_size(layer.weight), self._second_moments(layer)
         if moments is None:
-            values, scales = operators.round_groups(layer.weight, size)
+            rounded = Rounded(*operators.round_groups(layer.weight, size), 4)
         else:
             rounded = self._corrected(layer, layer.weight, 4, moments, size)
-            values, scales = rounded.values, rounded.scales.reshape(len(layer.weight), -1)
-        weight = operators.real_groups, values, scales, torch.zeros_like(scales, dtype=torch.int8)
-        return Form(weight, self._biases(layer, operators.real_groups(*weight[1:])), ((operators.rounded_tokens,),))
+        weight = (
+            operators.real_groups,
+            rounded.values,
+            rounded.scales,
+            torch.zeros_like(rounded.scales, dtype=torch.int8),
+        )
+        return Form(weight, self._biases(layer, rounded), ((operators.rounded_tokens,),))
 
 
 def _group_size(matrix: torch.Tensor) -> int:
     return GROUP_SIZE if matrix.shape[1] % GROUP_SIZE == 0 else matrix.shape[1]
 
 
-def _by_channel(layer: Part, rounded: Rounded) -> Step:
-    zeros = torch.zeros(len(rounded.scales), dtype=torch.int64)  # The stock partitioner can't do without.
-    return operators.real_channels, layer.as_weight(rounded.values), rounded.scales, zeros, layer.output_axis
-
-
-def _lookup(table: torch.Tensor, precision: str) -> Step:
+def _lookup(table: torch.Tensor, precision: str) -> Form:
     if precision == "int8":
         rounded = round_to_nearest(table, 8)
-        return operators.integer_lookup, rounded.values, rounded.scales
+        return Form((operators.integer_lookup, rounded.values, rounded.scales), noise=rounded.noise(table))
     rounded = round_to_nearest(table.reshape(-1, _group_size(table)), 4)
-    unsigned = (rounded.values.reshape(table.shape) + 8).to(torch.uint8)
-    return operators.nibble_lookup, (unsigned[:, 0::2] << 4) | unsigned[:, 1::2], rounded.scales.reshape(len(table), -1)
+    nibbles = _packed(rounded.values.reshape(table.shape) + 8, shifts=(4, 0))
+    return Form((operators.nibble_lookup, nibbles, rounded.scales.reshape(len(table), -1)))
+
+
+def tied_lookup(table: torch.Tensor, linear: Form) -> Form | None:
+    """Reads the very bytes of a linear with the same weight, so that a file can store them once. None if it can't.
+
+    Four bits in a row are too few for a lookup, so a second table of two holds what the first one misses.
+    """
+    rounded, basis = linear.rounded, linear.basis
+    if rounded and rounded.bits == 8:
+        after = ((operators.out_of_basis, basis.gains, basis.mixer),) if basis else ()
+        return Form((operators.integer_lookup, rounded.values, rounded.scales), after=after)
+    if not rounded or not basis or basis.mixer is None:
+        return None
+    scales = rounded.scales[:, None]
+    missed = basis.of_weight(table).div_(scales).sub_(rounded.values).mul_(scales)
+    # For normal errors, the best four levels are one standard deviation apart, at -1.5, -0.5, 0.5 and 1.5.
+    steps = (missed.norm(dim=1) / missed.shape[1] ** 0.5).clamp(min=torch.finfo().tiny)
+    levels = missed.div_(steps[:, None]).floor_().clamp_(-2, 1).add_(2)
+    # The lookup reads the halves of a byte in the other order than XNNPACK, and the mixer swaps each pair back.
+    nibbles, crumbs = _packed(rounded.values + 8, shifts=(0, 4)), _packed(levels, shifts=(2, 0, 6, 4))
+    lookup = operators.refined_lookup, nibbles, rounded.scales, crumbs, steps, torch.full_like(steps, -0.5)
+    return Form(lookup, after=((operators.out_of_basis, basis.gains, basis.mixer[:, torch.arange(basis.block) ^ 1]),))
+
+
+def _packed(unsigned: torch.Tensor, shifts: tuple[int, ...]) -> torch.Tensor:
+    """One byte for each run of as many columns as there are shifts."""
+    runs = unsigned.to(torch.uint8).unflatten(1, (-1, len(shifts)))
+    return (runs << torch.tensor(shifts, dtype=torch.uint8)).sum(2, dtype=torch.uint8)

@@ -21,6 +21,8 @@ _SMALLEST_SCALE = 2.0**-60  # XNNPACK takes no scale of 0, which a row of zeros 
 class Rounded:
     values: torch.Tensor  # int8, [rows, columns]
     scales: torch.Tensor  # float32, [rows], or [rows, groups]
+    bits: int
+    errors: torch.Tensor | None = None  # Each output's mean square error, where moments have predicted it.
 
     def real(self) -> torch.Tensor:
         scales = self.scales.reshape(len(self.values), -1, 1)
@@ -29,7 +31,7 @@ class Rounded:
     def noise(self, weight: torch.Tensor, moments: torch.Tensor | None = None) -> float:
         """Over signal, in some rows of the weight that this stands for, or in their products with such inputs."""
         rows = slice(None, None, -(-len(weight) // _JUDGED_ROWS))
-        both = Rounded(self.values[rows], self.scales[rows]).real() - weight[rows], weight[rows]
+        both = Rounded(self.values[rows], self.scales[rows], self.bits).real() - weight[rows], weight[rows]
         noise, signal = (float((x * (x if moments is None else x @ moments)).sum()) for x in both)
         return max(noise, 0) / signal if signal > 0 else 0.0
 
@@ -39,15 +41,15 @@ def round_to_nearest(weight: torch.Tensor, bits: int) -> Rounded:
     values = torch.empty_like(weight, dtype=torch.int8)
     for rows in _row_blocks(weight, _SEARCHED_AT_ONCE):
         values[rows] = _nearest(weight[rows] / scales[rows, None], bits)
-    return Rounded(values, scales)
+    return Rounded(values, scales, bits)
 
 
 def round_with_correction(
     weight: torch.Tensor, bits: int, moments: torch.Tensor, group: int | None = None, doubt: float = 0
-) -> tuple[Rounded, torch.Tensor]:
+) -> Rounded:
     """Round column by column, and let the later columns make up for the errors of the earlier, as GPTQ does.
 
-    `moments` is the mean of x xᵀ over the layer's inputs x. Also returns the mean square error of each output.
+    `moments` is the mean of x xᵀ over the layer's inputs x.
     With `group`, each run of so many weights has a scale of its own. `doubt` is more damping, for moments that
     come from few inputs.
     """
@@ -71,7 +73,7 @@ def round_with_correction(
         columns, residuals = _round_columns((weight[rows] / scales[rows, None]).T[order], bits, feedback, steps)
         values[rows] = columns.to(torch.int8)[order.argsort()].T
         errors[rows] = pivots.square() @ residuals.square_() * scales[rows].square()
-    return Rounded(values, of_groups if group else scales), errors
+    return Rounded(values, of_groups if group else scales, bits, errors)
 
 
 def _round_columns(

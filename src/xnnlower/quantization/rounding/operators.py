@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401  (defines the operators below)
 import torch
-from torch.nn import functional
 from torchao.quantization.quant_primitives import MappingType, choose_qparams_affine, dequantize_affine, quantize_affine
 
 from xnnlower.quantization.rounding.conditioning import mixed
@@ -59,7 +58,7 @@ def rounded_tokens(x: torch.Tensor) -> torch.Tensor:
     return dequantize_affine(values, block, scales, zeros, torch.int8, -128, 127)
 
 
-def real_channels(values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, axis: int) -> torch.Tensor:
+def real_channels(values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, axis: int) -> torch.Tensor:
     """A linear's values that fit in 4 bits are stored so."""
     return decomposed.dequantize_per_channel(values, scales, zeros, axis, *_INT8)
 
@@ -76,12 +75,6 @@ def round_groups(matrix: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.T
 
 def real_groups(values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
     return dequantize_affine(values, (1, values.shape[1] // scales.shape[1]), scales, zeros, torch.int8, -8, 7)
-
-
-def integer_linear(
-    x: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None = None
-) -> torch.Tensor:
-    return functional.linear(x, real_channels(values, scales, None, 0), bias)
 
 
 def integer_lookup(indices: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

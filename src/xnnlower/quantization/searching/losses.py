@@ -10,7 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -45,6 +45,14 @@ def estimate_losses(
             totals[key] += math.inf if math.isnan(loss) else loss / len(samples)
     of_parts = {(part, precision): totals[part, precision] for part in options for precision in options[part]}
     return Losses(of_parts, {tensor: totals[tensor] for tensor in grids})
+
+
+def with_gradient(result: torch.Tensor, see: Callable[[torch.Tensor], None]) -> torch.Tensor:
+    """What takes the place of a node's result, so that a backward pass shows `see` its gradient."""
+    if not result.requires_grad:
+        result = result.detach().requires_grad_().clone()  # A leaf must not be changed in place.
+    result.register_hook(see)
+    return result
 
 
 @dataclasses.dataclass
@@ -91,10 +99,8 @@ class _Probe(Run):
                 _Error(key, values, axis, float(values.square().sum()) / energy)
                 for key, values, axis in self._errors_of(node, result)
             ]
-        if errors and not result.requires_grad:
-            result = result.detach().requires_grad_().clone()  # A leaf must not be changed in place.
         for error in errors:
-            result.register_hook(error.weigh)
+            result = with_gradient(result, error.weigh)
         self._errors += errors
         if node in self._ends:
             finite = result.float().nan_to_num(0, 0, 0)

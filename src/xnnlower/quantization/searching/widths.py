@@ -1,31 +1,25 @@
-"""Rounds a graph's linears to 4 or 8 bits and its lookup tables to 8, with the help of calibration samples."""
+"""Gives each linear 4 or 8 bits and each lookup table 8, for a model too large to hold in several precisions."""
 
-from __future__ import annotations
-
+import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
 from xnnlower.backend.reading.calls import module_of
-from xnnlower.quantization.graph.stored import (
-    drop_unused_tensors,
-    operands,
-    release_weight,
-    stored_linears,
-    stored_matrix,
-    weight_of,
-)
+from xnnlower.backend.target import Target
+from xnnlower.quantization.graph.parts import Kind, Part, parts_of
+from xnnlower.quantization.graph.stored import release
 from xnnlower.quantization.measuring.accuracy import decibels
-from xnnlower.quantization.measuring.moments import Loss, Sample, input_moments, sensitivities
-from xnnlower.quantization.rounding.builder import replace_linear, replace_lookup, replace_tied_lookup
-from xnnlower.quantization.rounding.conditioning import Basis
-from xnnlower.quantization.rounding.integers import Rounded, round_to_nearest, round_with_correction
+from xnnlower.quantization.measuring.moments import moments_in_turn
+from xnnlower.quantization.rounding.builder import Builder
+from xnnlower.quantization.rounding.conditioning import mixed_block
+from xnnlower.quantization.rounding.forms import Form, Forms, tied_lookup
+from xnnlower.quantization.searching.losses import with_gradient
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import Progress
-
-aten = torch.ops.aten
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,98 +39,92 @@ class Allowance:
     """The share of the weights that may have 8 bits, and how to find those that need them most."""
 
     share: float
-    samples: Sequence[Sample]
-    loss: Loss
-
-
-@dataclasses.dataclass
-class _Choice:
-    basis: Basis
-    rounded: Rounded
-    errors: torch.Tensor  # Each output's mean square error.
-    bits: int
-    reason: str
-    wide: Rounded | None  # In 8 bits, for a layer that has fewer and may yet get them.
-    noises: dict[int, float]  # By bits.
+    samples: Sequence[Sequence[Any]]
+    # From the graph's outputs to a scalar whose gradient is a random direction of the kind that the user cares about.
+    loss: Callable[[Any], torch.Tensor]
 
 
 @torch.no_grad()
 def quantize_weights(
-    module: fx.GraphModule, samples: Sequence[Sample], bits: int, allowance: Allowance | None, progress: Progress
+    module: fx.GraphModule, samples: Sequence[Sequence[Any]], bits: int, allowance: Allowance | None, progress: Progress
 ) -> list[Layer]:
     """Change the module in place. Its linears then take inputs that are rounded to 8 bits at run time."""
-    linears = stored_linears(module)
-    lookups = [
-        node
-        for node in module.graph.find_nodes(op="call_function", target=aten.embedding.default)
-        if stored_matrix(module, operands(node)[0]) is not None
-    ]
-    tables = {_identity(module, node) for node in lookups}
-    costs = {}
+    parts = [part for part in parts_of(module) if not part.obstacle]
+    linears = [part for part in parts if part.kind is Kind.LINEAR]
+    tables = {part.storage: part for part in parts if part.kind is Kind.TABLE}
+    tied = {layer: tables.pop(layer.storage) for layer in linears if layer.storage in tables}
     if allowance:
         progress("Finding the layers that need 8 bits")
-        costs = sensitivities(module, set(linears), allowance.samples, allowance.loss)
+    costs = _sensitivities(module, linears, allowance) if allowance else {}
 
-    choices: dict[fx.Node, _Choice] = {}
-    for node, moments in input_moments(module, linears, samples):
-        progress(f"Rounding layer {len(choices) + 1} of {len(linears)}")
-        if not moments.isfinite().all():
-            raise ToolError(
-                f"the calibration samples give {module_of(node) or node.name} an input that is NaN or infinite"
-            )
-        is_table = _identity(module, node) in tables
-        choices[node] = _choose(weight_of(module, node), moments, bits, is_table)
-        if not is_table:
-            release_weight(module, node)
-    if allowance:
-        _widen_the_costliest(choices, costs, allowance.share)
+    chosen, wide, reasons = dict[Part, Form](), dict[Part, Form](), dict[Part, str]()
+    for layer, moments in moments_in_turn(module, linears, samples):
+        progress(f"Rounding layer {len(chosen) + 1} of {len(linears)}")
+        if not moments.mean.isfinite().all():
+            raise ToolError(f"the calibration samples give {_name(layer)} an input that is NaN or infinite")
+        forms = Forms({layer: moments}, ["rounding"], Target())
+        reasons[layer] = _need_for_8_bits(layer, layer in tied) * (bits < 8)
+        chosen[layer] = forms.conditioned(layer, 8 if reasons[layer] else bits)
+        if layer in costs and not reasons[layer]:
+            wide[layer] = forms.conditioned(layer, 8, corrects=False)
+        layer.weight = layer.weight.to("meta")
+        release(module, layer.nodes[0].all_input_nodes[1])
+    for layer in _costliest({layer: chosen[layer] for layer in wide}, costs, allowance.share) if allowance else ():
+        chosen[layer], reasons[layer] = wide[layer], "the most sensitive"
+    for table in tables.values():
+        chosen[table], reasons[table] = Forms({}, [], Target()).of(table, "int8"), "a lookup table" * (bits < 8)
 
-    layers = [_layer(module, node, x.bits, x.reason, x.noises[x.bits]) for node, x in choices.items()]
-    tied = {_identity(module, node): choice for node, choice in choices.items()}
-    for node in lookups:
-        if choice := tied.get(_identity(module, node)):
-            replace_tied_lookup(module, node, choice.basis, choice.rounded, choice.bits)
-        else:
-            rounded = round_to_nearest(table := weight_of(module, node), 8)
-            layers.append(_layer(module, node, 8, "a lookup table" * (bits < 8), rounded.noise(table)))
-            replace_lookup(module, node, rounded)
-    for node, choice in choices.items():
-        replace_linear(module, node, choice.basis, choice.rounded)
-    drop_unused_tensors(module)
-    module.recompile()
-    return layers
-
-
-def _choose(weight: torch.Tensor, moments: torch.Tensor, bits: int, is_table: bool) -> _Choice:
-    basis, reason = Basis.choose(weight, moments), ""
-    if bits < 8 and weight.shape[1] % 2:
-        bits, reason = 8, "an odd width"
-    elif bits < 8 and is_table and basis.mixer is None:
-        bits, reason = 8, "also a lookup table, of a width that 16 does not divide"
-    weight, moments = basis.of_weight(weight), basis.of_moments(moments)
-    rounded, errors = round_with_correction(weight, bits, moments)
-    wide = round_to_nearest(weight, 8) if bits < 8 else None
-    noises = {width: each.noise(weight, moments) for width, each in ((8, wide), (bits, rounded)) if each}
-    return _Choice(basis, rounded, errors, bits, reason, wide, noises)
+    builder = Builder(module, in_place=True)
+    for part, form in chosen.items():
+        builder.replace(part, form)
+        if part in tied and (lookup := tied_lookup(tied[part].weight, form)):
+            builder.replace(tied[part], lookup)
+    builder.finish()
+    return [
+        Layer(_name(x), len(x.weight), x.weight.shape[1], 8 if reasons[x] else bits, reasons[x], decibels(form.noise))
+        for x, form in chosen.items()
+    ]
 
 
-def _widen_the_costliest(choices: dict[fx.Node, _Choice], costs: dict[fx.Node, torch.Tensor], share: float) -> None:
+def _name(part: Part) -> str:
+    return module_of(part.nodes[0]) or part.nodes[0].name
+
+
+def _need_for_8_bits(linear: Part, is_table: bool) -> str:
+    if linear.weight.shape[1] % 2:
+        return "an odd width"
+    return "also a lookup table, of a width that 16 does not divide" * (is_table and mixed_block(linear.weight) == 1)
+
+
+def _sensitivities(module: fx.GraphModule, linears: Collection[Part], allowance: Allowance) -> dict[Part, torch.Tensor]:
+    """For each output of each linear, the loss's square gradient, summed over the rows. Errors cost in proportion."""
+    owners = {node: layer for layer in linears for node in layer.nodes}
+    totals: dict[Part, Any] = collections.defaultdict(float)
+
+    class Watcher(fx.Interpreter):
+        def run_node(self, node: fx.Node) -> Any:
+            def add(gradient: torch.Tensor) -> None:
+                totals[owners[node]] += gradient.reshape(-1, gradient.shape[-1]).square().sum(0)
+
+            result = super().run_node(node)
+            return with_gradient(result, add) if node in owners else result
+
+    with torch.enable_grad():
+        for sample in allowance.samples:
+            allowance.loss(Watcher(module).run(*sample)).backward()
+    return dict(totals)
+
+
+def _costliest(narrow: dict[Part, Form], costs: dict[Part, torch.Tensor], share: float) -> Iterator[Part]:
     """8 bits all but remove a layer's error, so they go where it costs most for each weight."""
-    sizes = {node: choice.rounded.values.numel() for node, choice in choices.items() if choice.wide}
-    harm = {node: float(costs[node] @ choices[node].errors) / sizes[node] for node in sizes if node in costs}
-    room = share * sum(sizes.values())
-    for node in sorted(harm, key=harm.__getitem__, reverse=True):
-        choice = choices[node]
-        if choice.wide and sizes[node] <= room:
-            room -= sizes[node]
-            choice.rounded, choice.bits, choice.reason = choice.wide, 8, "the most sensitive"
 
+    def harm(layer: Part) -> float:
+        rounded = narrow[layer].rounded
+        assert rounded and rounded.errors is not None
+        return float(costs[layer] @ rounded.errors) / layer.weight.numel()
 
-def _layer(module: fx.GraphModule, node: fx.Node, bits: int, reason: str, noise: float) -> Layer:
-    rows, columns = weight_of(module, node).shape
-    return Layer(module_of(node) or node.name, rows, columns, bits, reason, decibels(noise))
-
-
-def _identity(module: fx.GraphModule, node: fx.Node) -> tuple[object, ...]:
-    matrix = weight_of(module, node)
-    return matrix.data_ptr(), matrix.shape, matrix.stride()
+    room = share * sum(layer.weight.numel() for layer in narrow)
+    for layer in sorted(narrow, key=harm, reverse=True):
+        if layer.weight.numel() <= room:
+            room -= layer.weight.numel()
+            yield layer
