@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from benchmarks.application_models import APPLICATIONS
 from benchmarks.report import table
 from xnnlower import XnnpackPartitioner
-from xnnlower.checking.building import to_bytes, to_edge
+from xnnlower.pipeline.building import to_bytes, to_edge
 from xnnlower.runtime.accuracy import relative_error
 from xnnlower.runtime.timing import medians_in_turns
 from xnnlower.serialization.program import DelegateCall

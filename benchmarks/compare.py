@@ -18,10 +18,10 @@ import torch
 
 from benchmarks import models, report
 from benchmarks.files import Files
-from xnnlower.checking.footprint import load_peaks
 from xnnlower.runtime.accuracy import relative_error
 from xnnlower.runtime.timing import medians_in_turns
 from xnnlower.stock.emulator import CPUS, emulator
+from xnnlower.stock.footprint import load_peaks
 from xnnlower.support.child import Child
 from xnnlower.support.errors import one_line
 

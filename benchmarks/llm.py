@@ -18,10 +18,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from xnnlower.llm import running
-from xnnlower.llm.judging import Closeness, piece_ends
-from xnnlower.llm.needs import require_attention_kernels
-from xnnlower.llm.texts import held_out_sample
+from xnnlower.hub.decoders import sessions
+from xnnlower.hub.dependencies import require_attention_kernels
+from xnnlower.hub.texts import held_out_sample
+from xnnlower.judging.logits import Closeness, piece_ends
 from xnnlower.runtime.timing import time_in_turns
 from xnnlower.stock import runtime as stock_runtime
 from xnnlower.stock.process import StockProcess
@@ -62,7 +62,7 @@ def peak_megabytes(pte: str) -> float:
     require_attention_kernels()
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
     before = megabytes("VmRSS")
-    running.logits_after(pte, list(range(260)), [128, 256, 257, 258, 259, 260])
+    sessions.logits_after(pte, list(range(260)), [128, 256, 257, 258, 259, 260])
     return megabytes("VmHWM") - before
 
 
@@ -72,7 +72,7 @@ def memory_and_closeness(pte: Path, tokens: torch.Tensor, original: torch.Tensor
         from benchmarks import llm  # By a name that the child can import.
 
         peak = process.call("apply", llm.peak_megabytes, str(pte))
-        logits = process.call("apply", running.logits_after, str(pte), tokens.tolist(), ends)
+        logits = process.call("apply", sessions.logits_after, str(pte), tokens.tolist(), ends)
     close = Closeness.of(torch.from_numpy(logits), original[[end - 1 for end in ends]])
     return {"peak MB": peak, "divergence": close.divergence, "same top token": close.same_top_token}
 
@@ -82,14 +82,14 @@ def speeds(files: dict[str, Path], threads: int) -> dict[tuple[str, str], float]
     stock_runtime.set_threads(threads)
     runners = {}
     for name, pte in files.items():
-        session = running.Session(str(pte))
+        session = sessions.Session(str(pte))
         feed(session, [(position, 128) for position in range(0, 1152, 128)])  # Fills the cache, and warms up.
         runners |= {(name, phase): functools.partial(feed, session, calls) for phase, calls in PHASES.items()}
     times = time_in_turns(runners, rounds=TURNS, warmup=0)
     return {key: 1000 * sum(count for _, count in PHASES[key[1]]) / time for key, time in times.items()}
 
 
-def feed(session: running.Session, calls: list[tuple[int, int]]) -> None:
+def feed(session: sessions.Session, calls: list[tuple[int, int]]) -> None:
     for position, count in calls:
         session.step([1] * count, position)
 

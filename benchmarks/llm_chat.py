@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.llm import MODEL, feed
 from xnnlower import tools
-from xnnlower.llm import running
-from xnnlower.llm.caching import kept_tokens
-from xnnlower.llm.judging import Closeness
+from xnnlower.hub.decoders import sessions
+from xnnlower.hub.decoders.caching import kept_tokens
+from xnnlower.judging.logits import Closeness
 from xnnlower.stock import runtime as stock_runtime
 
 LENGTH, JUDGED, ANSWER, ROUNDS = 1500, 200, 100, 60
@@ -43,7 +43,7 @@ def chat(pte: str) -> list[int]:
 
 @torch.no_grad()
 def print_divergences(pte: str, tokens: list[int], context: int) -> None:
-    got = torch.from_numpy(running.logits_after(pte, tokens, range(1, LENGTH + 1)))
+    got = torch.from_numpy(sessions.logits_after(pte, tokens, range(1, LENGTH + 1)))
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     original = model(torch.tensor([tokens])).logits[0]
     keys, kept = torch.arange(LENGTH), kept_tokens(context)
@@ -63,7 +63,7 @@ def print_divergences(pte: str, tokens: list[int], context: int) -> None:
 
 def print_time_ratios(pte: str, earlier: str) -> None:
     """By CPU time on one thread. The files take turns, and each goes first in half of the rounds."""
-    sessions = [running.Session(pte), running.Session(earlier)]
+    sessions = [sessions.Session(pte), sessions.Session(earlier)]
     for session in sessions:
         feed(session, [(0, 128), (128, 128)])
     for phase, calls in PHASES.items():

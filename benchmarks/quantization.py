@@ -20,7 +20,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from benchmarks.quantization_tasks import TASKS
 from xnnlower import tools
 from xnnlower.backend.target import TARGET_NAMES
-from xnnlower.checking.building import to_bytes, to_edge
+from xnnlower.pipeline.building import to_bytes, to_edge
 from xnnlower.quantization.measuring.accuracy import output_accuracy
 from xnnlower.runtime.timing import medians_in_turns
 from xnnlower.stock.process import StockProcess

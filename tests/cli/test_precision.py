@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from xnnlower import tools
-from xnnlower.checking.float16 import fragile_modules
+from xnnlower.pipeline.float16 import fragile_modules
 from xnnlower.support.report import no_progress
 
 pytestmark = pytest.mark.usefixtures("one_process")

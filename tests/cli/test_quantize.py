@@ -8,15 +8,15 @@ from torch.export import Dim
 from tests.cli import models
 from tests.lowering import Model, summarize
 from xnnlower import tools
-from xnnlower.checking.building import to_edge
-from xnnlower.checking.preparing import prepare
+from xnnlower.pipeline.building import to_edge
+from xnnlower.pipeline.options import Options
+from xnnlower.pipeline.preparing import prepare
 from xnnlower.quantization.measuring.samples import calibration_samples
 from xnnlower.support.report import no_progress
 
 pytestmark = pytest.mark.usefixtures("one_process")
 
 WEIGHT_TYPES = {"static": {"qcint8"}, "dynamic": {"qcint8"}, "int4": {"qbint4"}}
-DEFAULTS = {"target": "any", "runtime": None, "precision": "fp32", "keep_float32": ()}
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_stock_partitioner_takes_the_fixed_schemes(scheme):
         torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32)).eval(),
         torch.randn(4, 64),
     )
-    prepared = prepare(model, None, None, scheme, None, no_progress, {}, **DEFAULTS)
+    prepared = prepare(model, None, Options(quantize=scheme), no_progress)
     lowered = summarize(to_edge(prepared.programs, StockPartitioner()))
     assert lowered.outside == [] and {x.lower() for x in lowered.datatypes("FullyConnected", 1)} == WEIGHT_TYPES[scheme]
 

@@ -15,7 +15,7 @@ from xnnlower.backend.builder.elementwise import add
 from xnnlower.backend.ir.layers import channel_scales
 from xnnlower.backend.operators.registry import CONFIGS, aten
 from xnnlower.backend.reading.calls import module_of
-from xnnlower.checking.comparing import compare
+from xnnlower.judging.comparing import compare
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.pte import read_pte
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.cli.conftest import xnnlower  # noqa: F401  (a fixture)
 from tests.llm import tiny
-from xnnlower.llm.tracing import trace
+from xnnlower.hub.decoders.tracing import trace
 from xnnlower.stock.process import StockProcess
 
 

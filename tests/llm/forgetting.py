@@ -2,7 +2,7 @@
 
 import torch
 
-from xnnlower.llm.caching import kept_tokens
+from xnnlower.hub.decoders.caching import kept_tokens
 
 
 def visible(ends, context, chunk, window):

@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.llm import tiny
 from xnnlower import tools
-from xnnlower.llm import exporting, running
-from xnnlower.llm.judging import piece_ends
-from xnnlower.llm.texts import held_out_text
+from xnnlower.hub.decoders import exporting, sessions
+from xnnlower.hub.texts import held_out_text
+from xnnlower.judging.logits import piece_ends
 
 pytestmark = pytest.mark.usefixtures("shared_child")
 PRETRAINED = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.13, "openai-community/gpt2": 0.05}  # With the most divergence.
@@ -33,7 +33,7 @@ def test_family_in_float32(family, tmp_path):
     # To the context's very end, in whole chunks and in small pieces. A window's cache wraps around on the way.
     tokens = torch.randint(256, (512,))
     for ends in ([128, 256, 384, 512], piece_ends(512, 10)):
-        got = torch.from_numpy(running.logits_after(report.path, tokens.tolist(), ends))
+        got = torch.from_numpy(sessions.logits_after(report.path, tokens.tolist(), ends))
         torch.testing.assert_close(got, model(tokens[None]).logits[0, [end - 1 for end in ends]], atol=1e-3, rtol=0)
 
 

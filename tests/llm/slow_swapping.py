@@ -6,8 +6,8 @@ from executorch.examples.models.llama import export_llama_lib
 from benchmarks import llm_recipe
 from tests.llm import tiny
 from xnnlower import XnnpackPartitioner, tools
-from xnnlower.llm.judging import Closeness, piece_ends
-from xnnlower.llm.running import logits_after
+from xnnlower.hub.decoders.sessions import logits_after
+from xnnlower.judging.logits import Closeness, piece_ends
 from xnnlower.serialization.pte import read_pte
 
 

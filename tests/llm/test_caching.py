@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests.llm import forgetting, tiny
-from xnnlower.llm.caching import add_caches
-from xnnlower.llm.files import LanguageModel
-from xnnlower.llm.judging import piece_ends
-from xnnlower.llm.tracing import attentions
+from xnnlower.hub.decoders.caching import add_caches
+from xnnlower.hub.decoders.files import LanguageModel
+from xnnlower.hub.decoders.tracing import attentions
+from xnnlower.judging.logits import piece_ends
 
 CONTEXT, CHUNK, POSITIONS = 40, 16, 200
 

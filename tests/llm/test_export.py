@@ -10,8 +10,9 @@ import torch
 
 from tests.llm import tiny
 from xnnlower import tools
-from xnnlower.llm import running, texts
-from xnnlower.llm.judging import Reference
+from xnnlower.hub import texts
+from xnnlower.hub.decoders import sessions
+from xnnlower.judging.logits import Reference
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.graph import Datatype, Op
 from xnnlower.serialization.program import Tensor
@@ -75,7 +76,7 @@ def generates_its_likeliest_tokens(exported, xnnlower):
     assert report["prompt_tokens"] == len(given) > 128 and len(report["tokens"]) == 12
     ends = [128, *range(len(given), len(given) + 12)]
     assert (
-        running.logits_after(exported.path, given + report["tokens"], ends)[1:].argmax(1).tolist() == report["tokens"]
+        sessions.logits_after(exported.path, given + report["tokens"], ends)[1:].argmax(1).tolist() == report["tokens"]
     )
     outcome = xnnlower("generate", exported.path, prompt, "--max-tokens", 12)
     assert "Answer: 12 tokens at" in outcome.stdout and "\x1b" not in outcome.stdout
@@ -92,7 +93,7 @@ def chats_past_the_context(exported, xnnlower):
         wanted |= dict(enumerate(turn["tokens"], len(fed)))
         ends += range(len(fed), len(fed) + len(turn["tokens"]))
         fed += turn["tokens"][:-1]
-    logits = running.logits_after(exported.path, fed, ends)
+    logits = sessions.logits_after(exported.path, fed, ends)
     assert {end: token for end, token in zip(ends, logits.argmax(1), strict=True) if end in wanted} == wanted
     assert len(fed) > CONTEXT + 128 and "forgot" in report["notes"][-1]
     with mock.patch("sys.stdin", io.StringIO(f"{'a' * 120}\n\n{'b' * 150}\r\nc")):
@@ -101,7 +102,7 @@ def chats_past_the_context(exported, xnnlower):
 
 
 def fails_past_its_positions(exported, xnnlower):
-    chat = running.Chat(exported.path, f"{exported.tokenizer}/tokenizer.json", [])
+    chat = sessions.Chat(exported.path, f"{exported.tokenizer}/tokenizer.json", [])
 
     def answer():
         chat.ask("x" * 150, 1, 0.0)

@@ -8,10 +8,10 @@ import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from tests.llm import tiny
-from xnnlower.llm import running
-from xnnlower.llm.texts import opening_tokens
-from xnnlower.llm.tokenizer_rewriting import for_runner
-from xnnlower.llm.tokenizers import save_tokenizer
+from xnnlower.hub.decoders import sessions
+from xnnlower.hub.texts import opening_tokens
+from xnnlower.hub.tokenizer_rewriting import for_runner
+from xnnlower.hub.tokenizers import save_tokenizer
 from xnnlower.support.errors import ToolError
 
 WORDS = [
@@ -112,10 +112,10 @@ def test_the_runner_gives_the_tokens_and_text_of_transformers(style, shared_chil
     assert save_tokenizer(tokenizer, tmp_path, shared_child, notes) == list(range(len(tokenizer)))
     assert any("NFC" in note for note in notes) == (style == "qwen")
     samples = texts(400, 1, [token.content for token in tokenizer.added_tokens_decoder.values()])
-    for text, (tokens, shown) in zip(samples, running.round_trips(str(file), samples), strict=True):
+    for text, (tokens, shown) in zip(samples, sessions.round_trips(str(file), samples), strict=True):
         assert tokens == tokenizer(text, add_special_tokens=False)["input_ids"], repr(text)
         assert shown.lstrip(" ") == tokenizer.decode(tokens).lstrip(" ")
-    assert running.Tokenizer(str(file)).size == len(tokenizer)
+    assert sessions.Tokenizer(str(file)).size == len(tokenizer)
     saved = json.loads(file.read_bytes())
     assert for_runner(saved) == saved
     reopened = transformers.AutoTokenizer.from_pretrained(tmp_path)

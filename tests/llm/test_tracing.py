@@ -5,8 +5,8 @@ import torch
 
 from tests.llm import tiny
 from tests.llm.tiny import TEXT
-from xnnlower.llm.judging import with_positions
-from xnnlower.llm.tracing import attentions, trace
+from xnnlower.hub.decoders.tracing import attentions, trace
+from xnnlower.judging.logits import with_positions
 from xnnlower.support.errors import ToolError
 
 LONG_ROPE = {

@@ -9,7 +9,7 @@ from xnnlower.quantization.graph.siblings import merge_sibling_linears
 from xnnlower.quantization.rounding.conditioning import Basis
 from xnnlower.quantization.rounding.integers import round_to_nearest, round_with_correction
 from xnnlower.quantization.rounding.operators import into_basis, rounded_rows
-from xnnlower.quantization.searching.widths import Allowance, quantize_weights
+from xnnlower.quantization.searching.widths import Budget, quantize_weights
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import no_progress
 
@@ -84,8 +84,8 @@ class Branches(nn.Module):
 
 def test_eight_bits_go_where_errors_cost_most():
     samples = [tuple(torch.randn(3, 100, 32))]
-    allowance = Allowance(0.4, samples, lambda output: (output * torch.randn_like(output)).sum())
-    layers = quantize_weights(traced(Branches(), *samples[0]), samples, 4, allowance, no_progress)
+    budget = Budget(0.4, samples, lambda output: (output * torch.randn_like(output)).sum())
+    layers = quantize_weights(traced(Branches(), *samples[0]), samples, 4, budget, no_progress)
     assert {layer.module: layer.bits for layer in layers} == {"quiet": 4, "loud": 8, "other": 4}
     assert all(5 * layer.bits - 2 < layer.decibels < 6 * layer.bits for layer in layers)
 

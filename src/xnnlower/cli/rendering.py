@@ -16,10 +16,10 @@ from xnnlower.cli.terminal import text
 from xnnlower.serialization.requirements import sharing_advice
 
 if TYPE_CHECKING:  # Importing the reports would import torch.
-    from xnnlower.checking.assessing import Accuracy
-    from xnnlower.checking.comparing import Check
-    from xnnlower.checking.coverage import Explanation, RefusalGroup
-    from xnnlower.checking.verdict import Verification
+    from xnnlower.judging.assessing import Accuracy
+    from xnnlower.judging.comparing import Check
+    from xnnlower.judging.verdict import Verification
+    from xnnlower.pipeline.coverage import Explanation, RefusalGroup
     from xnnlower.serialization.requirements import Requirements
     from xnnlower.support.report import Report
     from xnnlower.tools.benchmarking import Benchmark, Contestant

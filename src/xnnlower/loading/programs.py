@@ -109,3 +109,8 @@ def _dynamic_axes(value: Any, program: ExportedProgram) -> Any:
         return None
     ranges = {axis: sizes_of_axis(size, program) for axis, size in enumerate(value.shape)}
     return {axis: Dim.AUTO(min=sizes[0], max=sizes[-1]) for axis, sizes in ranges.items() if len(sizes) > 1}
+
+
+def last_outputs(results: Sequence[Any], count: int) -> Sequence[Any]:
+    """ExecuTorch puts the inputs that a model writes to before its outputs."""
+    return results[len(results) - count :]

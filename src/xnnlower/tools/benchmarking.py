@@ -11,18 +11,19 @@ from typing import Any, Unpack
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner as StockPartitioner
 
-from xnnlower.checking.building import to_bytes, to_edge
-from xnnlower.checking.comparing import compare
-from xnnlower.checking.footprint import load_peaks
-from xnnlower.checking.preparing import prepare
+from xnnlower.judging.comparing import compare
 from xnnlower.loading.models import Model, ModelSource
 from xnnlower.loading.programs import as_tensors, flat_module, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes
+from xnnlower.pipeline.building import to_bytes, to_edge
+from xnnlower.pipeline.options import Options
+from xnnlower.pipeline.preparing import prepare
 from xnnlower.quantization.schemes import QuantizationOptions
 from xnnlower.runtime.timing import medians_in_turns, seconds_taken
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.device import connected, raising_faults
 from xnnlower.stock.emulator import NOT_A_TIME, emulator_for
+from xnnlower.stock.footprint import load_peaks
 from xnnlower.stock.process import StockProcess
 from xnnlower.stock.runner import Runner
 from xnnlower.support.arrays import Inputs
@@ -94,22 +95,20 @@ def bench(
     with contextlib.ExitStack() as stack:
         phone = connected(device, serial, stack)
         processes = {name: stack.enter_context(StockProcess(threads)) for name in ("xnnlower", "stock")}
-        prepared = prepare(
-            model,
-            inputs,
+        options = Options(
             method,
+            state,
+            target,
+            runtime,
+            precision,
+            keep_float32,
             quantize,
             calibration,
-            progress,
             quantization,
-            state,
-            target=target,
-            runtime=runtime,
-            precision=precision,
-            keep_float32=keep_float32,
             tune=tune and (phone or True),
             threads=threads,
         )
+        prepared = prepare(model, inputs, options, progress)
         if len(prepared.models) > 1 and method is None:
             raise ToolError(f"the model has the methods {', '.join(prepared.models)}; choose one with --method")
         (loaded, *_), (program, *_) = prepared.models.values(), prepared.programs.values()

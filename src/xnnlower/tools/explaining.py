@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from xnnlower.checking.coverage import Explanation
-from xnnlower.checking.preparing import prepare
 from xnnlower.loading.models import ModelSource
+from xnnlower.pipeline.coverage import Explanation
+from xnnlower.pipeline.options import Options
+from xnnlower.pipeline.preparing import prepare
 from xnnlower.quantization.schemes import QuantizationOptions
 from xnnlower.support.arrays import Inputs
 from xnnlower.support.report import Progress, no_progress
@@ -27,19 +28,7 @@ def explain(
     **quantization: Unpack[QuantizationOptions],
 ) -> Explanation:
     """Lower the model in memory, and report on every operator that stays outside the delegates."""
-    prepared = prepare(
-        model,
-        inputs,
-        method,
-        quantize,
-        calibration,
-        progress,
-        quantization,
-        state,
-        target=target,
-        runtime=runtime,
-        precision=precision,
-        keep_float32=keep_float32,
-    )
+    options = Options(method, state, target, runtime, precision, keep_float32, quantize, calibration, quantization)
+    prepared = prepare(model, inputs, options, progress)
     progress("Lowering")
     return prepared.lowered()[1]

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from xnnlower.llm import running
-from xnnlower.llm.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
-from xnnlower.llm.needs import require_transformers
-from xnnlower.llm.texts import opening_tokens
+from xnnlower.hub.decoders import sessions
+from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
+from xnnlower.hub.dependencies import require_transformers
+from xnnlower.hub.texts import opening_tokens
 from xnnlower.loading.pte_files import reading_files
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.process import StockProcess
@@ -74,8 +74,8 @@ def generate(
         progress("Loading the model")
         notes: list[str] = []
         template = _Template(_open_tokenizer(file, notes), system, raw)
-        process.call("apply", running.open_chat, os.path.abspath(pte), os.path.abspath(file), model.end_tokens)
-        chat = functools.partial(process.call, "apply", running.in_chat)
+        process.call("apply", sessions.open_chat, os.path.abspath(pte), os.path.abspath(file), model.end_tokens)
+        chat = functools.partial(process.call, "apply", sessions.in_chat)
         turns: list[Turn] = []
         position, unread = 0, ""
         for each in [prompt] if isinstance(prompt, str) else prompt:
@@ -105,8 +105,8 @@ def generate(
 
 
 def _answer(
-    coming: Iterable[running.Piece], model: LanguageModel, on_text: Callable[[str], None]
-) -> tuple[list[running.Piece], str]:
+    coming: Iterable[sessions.Piece], model: LanguageModel, on_text: Callable[[str], None]
+) -> tuple[list[sessions.Piece], str]:
     """Like an app, this shows a character once all of its bytes have come."""
     pieces, answer, ended = [], "", False
     characters = codecs.getincrementaldecoder("utf-8")("replace")
@@ -138,7 +138,7 @@ def _open_tokenizer(file: Path, notes: list[str]) -> Any:
     require_transformers()
     from transformers import AutoTokenizer
 
-    from xnnlower.llm.tokenizer_rewriting import for_runner
+    from xnnlower.hub.tokenizer_rewriting import for_runner
 
     with failing_as(f"can't open the tokenizer in {file.parent}"):
         tokenizer = AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)

@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from xnnlower.llm.files import LanguageModel
+from xnnlower.hub.decoders.files import LanguageModel
 from xnnlower.loading.pte_files import DataFiles, Signature, listed, own_methods, reading_files
 from xnnlower.runtime.memory import Data, address, as_bytes
 from xnnlower.serialization.blob import read_blob

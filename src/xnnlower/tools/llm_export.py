@@ -8,12 +8,12 @@ import shutil
 from pathlib import Path
 
 from xnnlower.backend.target import Target
-from xnnlower.checking.building import partitioners
-from xnnlower.checking.ceilings import LEAST_SQNR, ruin_warning
-from xnnlower.llm.files import LanguageModel, tokenizer_folder
-from xnnlower.llm.judging import Closeness
-from xnnlower.llm.needs import require_attention_kernels, require_transformers
-from xnnlower.llm.tokenizers import check_folder, install_tokenizer
+from xnnlower.hub.decoders.files import LanguageModel, tokenizer_folder
+from xnnlower.hub.dependencies import require_attention_kernels, require_transformers
+from xnnlower.hub.tokenizers import check_folder, install_tokenizer
+from xnnlower.judging.ceilings import LEAST_SQNR, ruin_warning
+from xnnlower.judging.logits import Closeness
+from xnnlower.pipeline.building import partitioners
 from xnnlower.quantization.searching.widths import Layer
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import Requirements, requirements_of
@@ -69,8 +69,8 @@ def llm(
     with StockProcess() as process, draft_folder(Path(output).parent) as drafts:
         progress("Loading the model")
         require_attention_kernels()
-        from xnnlower.llm.exporting import Recipe, export
-        from xnnlower.llm.pretrained import Pretrained
+        from xnnlower.hub.decoders.exporting import Recipe, export
+        from xnnlower.hub.pretrained import Pretrained
 
         pretrained, draft = Pretrained.open(model, trust_remote_code), Path(drafts, "model.pte").absolute()
         recipe = Recipe(pretrained.context(context, notes), _BITS[quantize], calibration, partitioner)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 
 from xnnlower import runtime
-from xnnlower.llm.files import LanguageModel
+from xnnlower.hub.decoders.files import LanguageModel
 from xnnlower.loading.pte_files import reading_files
 from xnnlower.runtime.memory import Data
 from xnnlower.runtime.profiler import profile_model
@@ -77,10 +77,10 @@ def profile_language_model(
 def _seconds(
     pte: FilePath, model: LanguageModel, phases: list[list[tuple[int, int]]], threads: int, runs: int
 ) -> list[float]:
-    from xnnlower.llm import running  # It imports torch.
+    from xnnlower.hub.decoders import sessions  # It imports torch.
 
     with StockProcess(threads) as process:
-        return process.call("apply", running.seconds_of_calls, os.path.abspath(pte), model.chunk, phases, runs)
+        return process.call("apply", sessions.seconds_of_calls, os.path.abspath(pte), model.chunk, phases, runs)
 
 
 def _profile_delegates(

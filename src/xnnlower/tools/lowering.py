@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from xnnlower.checking.ceilings import asked_for
-from xnnlower.checking.coverage import Explanation
-from xnnlower.checking.preparing import prepare
-from xnnlower.checking.verdict import Verification, verify_prepared
+from xnnlower.judging.ceilings import asked_for
+from xnnlower.judging.verdict import Verification, verify_prepared
 from xnnlower.loading.models import ModelSource
+from xnnlower.pipeline.coverage import Explanation
+from xnnlower.pipeline.options import Options
+from xnnlower.pipeline.preparing import prepare
 from xnnlower.quantization.schemes import QuantizationOptions, request_of
 from xnnlower.stock.device import connected, raising_faults
 from xnnlower.stock.process import StockProcess
@@ -23,7 +24,7 @@ from xnnlower.support.report import Progress, Report, no_progress
 from xnnlower.tools.pages import page
 
 if TYPE_CHECKING:
-    from xnnlower.checking.assessing import Accuracy
+    from xnnlower.judging.assessing import Accuracy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,23 +90,21 @@ def lower(
     with contextlib.ExitStack() as stack:
         phone = connected(device, serial, stack)
         process = stack.enter_context(StockProcess()) if check else None
-        prepared = prepare(
-            model,
-            inputs,
+        options = Options(
             method,
+            state,
+            target,
+            runtime,
+            precision,
+            keep_float32,
             quantize,
             calibration,
-            progress,
             quantization,
-            state,
-            None if data is None else Path(data).stem,
-            target=target,
-            runtime=runtime,
-            precision=precision,
-            keep_float32=keep_float32,
+            data_tag=None if data is None else Path(data).stem,
             tune=phone or tune,
             threads=threads,
         )
+        prepared = prepare(model, inputs, options, progress)
         progress("Lowering and tuning" if tune else "Lowering")
         with raising_faults(phone):
             bundle, explanation = prepared.lowered()
@@ -122,7 +121,7 @@ def lower(
             problem = next(outcome.problem for outcome in verification.checks if outcome.problem)
             raise CheckFailed(f"{output} was not written: {problem}", verification)
         if prepared.quantized:
-            from xnnlower.checking.assessing import assess  # Slow to import.
+            from xnnlower.judging.assessing import assess  # Slow to import.
 
             accuracy, warnings = assess(prepared, bundle, explanation, process, progress)
     files = {output: bundle.pte} | {data_paths[name]: content for name, content in bundle.data.items()}

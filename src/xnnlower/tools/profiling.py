@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 
 from xnnlower import runtime
-from xnnlower.llm.files import LanguageModel
+from xnnlower.hub.decoders.files import LanguageModel
 from xnnlower.loading.pte_files import DataFiles, Signature, check_weights, listed, reading_files
 from xnnlower.runtime import OperatorProfile
 from xnnlower.runtime.memory import Data

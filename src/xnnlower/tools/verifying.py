@@ -6,14 +6,15 @@ from typing import Any, Unpack
 
 import torch
 
-from xnnlower.checking import ceilings
-from xnnlower.checking.ceilings import Allowance
-from xnnlower.checking.comparing import default_tolerance
-from xnnlower.checking.preparing import Prepared, prepare
-from xnnlower.checking.verdict import Verification, verify_prepared
+from xnnlower.judging import ceilings
+from xnnlower.judging.ceilings import Allowance
+from xnnlower.judging.comparing import default_tolerance
+from xnnlower.judging.verdict import Verification, verify_prepared
 from xnnlower.loading.models import Model, ModelSource
 from xnnlower.loading.programs import is_quantized
 from xnnlower.loading.pte_files import DataFiles, Signature, check_weights, listed, passes_state, reading_files
+from xnnlower.pipeline.options import Options
+from xnnlower.pipeline.preparing import Prepared, prepare
 from xnnlower.quantization.schemes import QuantizationOptions
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.bundle import Bundle
@@ -55,20 +56,10 @@ def verify(
     elif data:
         raise ToolError("--data gives the weights of a .pte file, so name that too")
     with StockProcess() as process:
-        prepared = prepare(
-            model,
-            inputs,
-            method,
-            quantize,
-            calibration,
-            progress,
-            quantization,
-            state or "shared",
-            target=target,
-            runtime=runtime,
-            precision=precision,
-            keep_float32=keep_float32,
+        options = Options(
+            method, state or "shared", target, runtime, precision, keep_float32, quantize, calibration, quantization
         )
+        prepared = prepare(model, inputs, options, progress)
         if pte is None:
             progress("Lowering")
         else:
@@ -80,7 +71,7 @@ def verify(
         report = verify_prepared(prepared, bundle, allowance, process, progress, emulator)
         if not (prepared.quantized and report.passed):
             return report
-        from xnnlower.checking.assessing import assess  # Slow to import.
+        from xnnlower.judging.assessing import assess  # Slow to import.
 
         return dataclasses.replace(report, warnings=assess(prepared, bundle, None, None, progress)[1])
 

@@ -35,7 +35,7 @@ class Layer:
 
 
 @dataclasses.dataclass(frozen=True)
-class Allowance:
+class Budget:
     """The share of the weights that may have 8 bits, and how to find those that need them most."""
 
     share: float
@@ -46,16 +46,16 @@ class Allowance:
 
 @torch.no_grad()
 def quantize_weights(
-    module: fx.GraphModule, samples: Sequence[Sequence[Any]], bits: int, allowance: Allowance | None, progress: Progress
+    module: fx.GraphModule, samples: Sequence[Sequence[Any]], bits: int, budget: Budget | None, progress: Progress
 ) -> list[Layer]:
     """Change the module in place. Its linears then take inputs that are rounded to 8 bits at run time."""
     parts = [part for part in parts_of(module) if not part.obstacle]
     linears = [part for part in parts if part.kind is Kind.LINEAR]
     tables = {part.storage: part for part in parts if part.kind is Kind.TABLE}
     tied = {layer: tables.pop(layer.storage) for layer in linears if layer.storage in tables}
-    if allowance:
+    if budget:
         progress("Finding the layers that need 8 bits")
-    costs = _sensitivities(module, linears, allowance) if allowance else {}
+    costs = _sensitivities(module, linears, budget) if budget else {}
 
     chosen, wide, reasons = dict[Part, Form](), dict[Part, Form](), dict[Part, str]()
     for layer, moments in moments_in_turn(module, linears, samples):
@@ -69,7 +69,7 @@ def quantize_weights(
             wide[layer] = forms.conditioned(layer, 8, corrects=False)
         layer.weight = layer.weight.to("meta")
         release(module, layer.nodes[0].all_input_nodes[1])
-    for layer in _costliest({layer: chosen[layer] for layer in wide}, costs, allowance.share) if allowance else ():
+    for layer in _costliest({layer: chosen[layer] for layer in wide}, costs, budget.share) if budget else ():
         chosen[layer], reasons[layer] = wide[layer], "the most sensitive"
     for table in tables.values():
         chosen[table], reasons[table] = Forms({}, [], Target()).of(table, "int8"), "a lookup table" * (bits < 8)
@@ -96,7 +96,7 @@ def _need_for_8_bits(linear: Part, is_table: bool) -> str:
     return "also a lookup table, of a width that 16 does not divide" * (is_table and mixed_block(linear.weight) == 1)
 
 
-def _sensitivities(module: fx.GraphModule, linears: Collection[Part], allowance: Allowance) -> dict[Part, torch.Tensor]:
+def _sensitivities(module: fx.GraphModule, linears: Collection[Part], budget: Budget) -> dict[Part, torch.Tensor]:
     """For each output of each linear, the loss's square gradient, summed over the rows. Errors cost in proportion."""
     owners = {node: layer for layer in linears for node in layer.nodes}
     totals: dict[Part, Any] = collections.defaultdict(float)
@@ -110,8 +110,8 @@ def _sensitivities(module: fx.GraphModule, linears: Collection[Part], allowance:
             return with_gradient(result, add) if node in owners else result
 
     with torch.enable_grad():
-        for sample in allowance.samples:
-            allowance.loss(Watcher(module).run(*sample)).backward()
+        for sample in budget.samples:
+            budget.loss(Watcher(module).run(*sample)).backward()
     return dict(totals)
 
 

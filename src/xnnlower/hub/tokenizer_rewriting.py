@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenizers import Regex, pre_tokenizers
 
-from xnnlower.llm.files import token_ids
+from xnnlower.hub.decoders.files import token_ids
 
 Part = dict[str, Any]
 

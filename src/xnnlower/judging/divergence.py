@@ -16,9 +16,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from xnnlower.backend.reading.calls import is_item, item_of, location_of, module_of, name_of, value_of
-from xnnlower.checking.building import to_bytes, to_edge
-from xnnlower.checking.comparing import check
+from xnnlower.judging.comparing import check
 from xnnlower.loading.programs import export_like, flat_module, is_quantization, run_eagerly
+from xnnlower.pipeline.building import to_bytes, to_edge
 from xnnlower.stock.process import StockProcess
 from xnnlower.stock.runner import Runner
 from xnnlower.support.errors import failing_as

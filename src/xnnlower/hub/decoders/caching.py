@@ -12,8 +12,8 @@ from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401  (defin
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from xnnlower.llm.files import LanguageModel
-from xnnlower.llm.tracing import attentions
+from xnnlower.hub.decoders.files import LanguageModel
+from xnnlower.hub.decoders.tracing import attentions
 from xnnlower.quantization.graph.stored import add_buffer, operands
 from xnnlower.support.errors import ToolError
 

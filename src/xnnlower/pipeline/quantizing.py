@@ -10,12 +10,11 @@ from torch.export import ExportedProgram
 
 from xnnlower.backend.reading.calls import tensors_of
 from xnnlower.backend.target import Target
-from xnnlower.checking.comparing import last_outputs
-from xnnlower.checking.coverage import Explanation, lower_and_explain
 from xnnlower.loading.models import Model
-from xnnlower.loading.programs import flat_module, is_quantized
+from xnnlower.loading.programs import flat_module, is_quantized, last_outputs
 from xnnlower.loading.state import written_buffers
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.pipeline.coverage import Explanation, lower_and_explain
 from xnnlower.quantization.graph.parts import Kind
 from xnnlower.quantization.measuring.accuracy import Results
 from xnnlower.quantization.measuring.interpreter import Samples, results_of

@@ -8,17 +8,18 @@ from pathlib import Path
 import torch
 from torch import fx
 
-from xnnlower.llm import running, texts
-from xnnlower.llm.caching import fit_vocabulary
-from xnnlower.llm.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
-from xnnlower.llm.judging import Closeness, Reference, piece_ends, sampled_surprise, with_positions
-from xnnlower.llm.lowering import lower_decoder
-from xnnlower.llm.pretrained import Pretrained
-from xnnlower.llm.tokenizers import save_tokenizer
-from xnnlower.llm.tracing import trace
+from xnnlower.hub import texts
+from xnnlower.hub.decoders import sessions
+from xnnlower.hub.decoders.caching import fit_vocabulary
+from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
+from xnnlower.hub.decoders.lowering import lower_decoder
+from xnnlower.hub.decoders.tracing import trace
+from xnnlower.hub.pretrained import Pretrained
+from xnnlower.hub.tokenizers import save_tokenizer
+from xnnlower.judging.logits import Closeness, Reference, piece_ends, sampled_surprise, with_positions
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.quantization.graph.siblings import merge_sibling_linears
-from xnnlower.quantization.searching.widths import Allowance, Layer, quantize_weights
+from xnnlower.quantization.searching.widths import Budget, Layer, quantize_weights
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath, replacing
@@ -82,10 +83,10 @@ def export(
     del module
 
     progress("Checking on ExecuTorch's runtime")
-    got = torch.from_numpy(process.call("apply", running.logits_after, str(path), held_out[0].tolist(), ends))
+    got = torch.from_numpy(process.call("apply", sessions.logits_after, str(path), held_out[0].tolist(), ends))
     got, tokenizer_file = got[:, usable], str(tokenizer_folder(path) / TOKENIZER_FILE)
     fault = reference.disagreement(got) or process.call(
-        "apply", running.fault_in_runner, str(path), tokenizer_file, form
+        "apply", sessions.fault_in_runner, str(path), tokenizer_file, form
     )
     return Exported(form, layers, Closeness.of(got, original), fault)
 
@@ -98,5 +99,5 @@ def _check_vocabulary(samples: list[torch.Tensor], vocabulary: int) -> None:
 def _quantize(module: fx.GraphModule, samples: list[torch.Tensor], bits: int, progress: Progress) -> list[Layer]:
     some = samples[:: -(-len(samples) // _SENSITIVITY_SAMPLES)]
     short = [with_positions(sample[:, :_SENSITIVITY_LENGTH]) for sample in some]
-    allowance = Allowance(_WIDE_SHARE, short, sampled_surprise) if bits < 8 else None
-    return quantize_weights(module, list(map(with_positions, samples)), bits, allowance, progress)
+    budget = Budget(_WIDE_SHARE, short, sampled_surprise) if bits < 8 else None
+    return quantize_weights(module, list(map(with_positions, samples)), bits, budget, progress)

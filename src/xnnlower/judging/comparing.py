@@ -10,9 +10,9 @@ from torch.export import ExportedProgram
 
 from xnnlower.backend.reading.bodies import all_nodes
 from xnnlower.backend.reading.calls import tensors_of
-from xnnlower.checking import ceilings
-from xnnlower.checking.ceilings import Allowance
-from xnnlower.loading.programs import is_quantized
+from xnnlower.judging import ceilings
+from xnnlower.judging.ceilings import Allowance
+from xnnlower.loading.programs import is_quantized, last_outputs
 from xnnlower.loading.sizes import shapes_of
 from xnnlower.runtime.accuracy import relative_error
 from xnnlower.stock.bundle import Runnable
@@ -86,8 +86,3 @@ def compare(results: Sequence[Any], expected: Sequence[Any], tolerance: float) -
             problem = f"output {number} is off by {error:.2g}, where {tolerance:.2g} is allowed"
         worst = max(worst, error)
     return worst, problem
-
-
-def last_outputs(results: Sequence[Any], count: int) -> Sequence[Any]:
-    """ExecuTorch puts the inputs that a model writes to before its outputs."""
-    return results[len(results) - count :]

@@ -19,9 +19,9 @@ from torchgen.model import SchemaKind
 from xnnlower.backend.reading.bodies import all_nodes
 from xnnlower.backend.reading.calls import name_of, target_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
-from xnnlower.checking.building import to_bundle, to_edge
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.partitioner.report import Refusal
+from xnnlower.pipeline.building import to_bundle, to_edge
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import LLM_KERNELS, Requirements, requirements_of
 from xnnlower.stock import runtime as stock_runtime

@@ -16,10 +16,10 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from xnnlower.backend.reading.calls import arguments_of, module_of, name_of, operator_of, value_of
-from xnnlower.checking.building import to_bytes, to_edge
-from xnnlower.checking.comparing import last_outputs
-from xnnlower.checking.divergence import Divergence, divergence_at
+from xnnlower.judging.comparing import last_outputs
+from xnnlower.judging.divergence import Divergence, divergence_at
 from xnnlower.loading.programs import export_like, flat_module, is_quantization
+from xnnlower.pipeline.building import to_bytes, to_edge
 from xnnlower.quantization.graph.parts import CARRIERS
 from xnnlower.quantization.measuring.interpreter import Run
 from xnnlower.stock.process import StockProcess

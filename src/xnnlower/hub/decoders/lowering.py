@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from xnnlower.checking.building import to_edge, to_pieces
-from xnnlower.llm.caching import add_caches
-from xnnlower.llm.files import LanguageModel
+from xnnlower.hub.decoders.caching import add_caches
+from xnnlower.hub.decoders.files import LanguageModel
+from xnnlower.pipeline.building import to_edge, to_pieces
 from xnnlower.support.errors import failing_as
 from xnnlower.support.report import Progress
 

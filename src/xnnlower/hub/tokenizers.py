@@ -8,9 +8,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from xnnlower.llm import running
-from xnnlower.llm.files import TOKENIZER_FILE, token_ids, tokenizer_folder
-from xnnlower.llm.texts import tokenizer_probes
+from xnnlower.hub.decoders import sessions
+from xnnlower.hub.decoders.files import TOKENIZER_FILE, token_ids, tokenizer_folder
+from xnnlower.hub.texts import tokenizer_probes
 from xnnlower.stock.process import RuntimeFailure, StockProcess
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.files import FilePath
@@ -30,7 +30,7 @@ def check_folder(output: FilePath, model: FilePath) -> None:
 
 def save_tokenizer(tokenizer: Any, folder: Path, process: StockProcess, notes: list[str]) -> list[int]:
     """In a form with which the runner gives transformers' tokens and text. Returns the ids of all tokens."""
-    from xnnlower.llm.tokenizer_rewriting import composes, for_runner
+    from xnnlower.hub.tokenizer_rewriting import composes, for_runner
 
     with failing_as("can't save the tokenizer"):
         tokenizer.save_pretrained(folder)
@@ -49,7 +49,7 @@ def save_tokenizer(tokenizer: Any, folder: Path, process: StockProcess, notes: l
 def _try_in_runner(tokenizer: Any, file: Path, process: StockProcess) -> None:
     probes = tokenizer_probes(tokenizer)
     try:
-        trips = process.call("apply", running.round_trips, str(file.resolve()), probes)
+        trips = process.call("apply", sessions.round_trips, str(file.resolve()), probes)
     except RuntimeFailure as failure:
         logged = _LOGGED_ERROR.search(process.log.read_text(errors="replace"))
         raise ToolError(f"{_REFUSAL}: {logged[1] if logged else failure}") from failure

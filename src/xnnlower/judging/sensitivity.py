@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from xnnlower.backend.reading.calls import target_of
-from xnnlower.checking.ceilings import MAGNIFIED_ROUNDING, Allowance
-from xnnlower.checking.comparing import compare
+from xnnlower.judging.ceilings import MAGNIFIED_ROUNDING, Allowance
+from xnnlower.judging.comparing import compare
 from xnnlower.loading.programs import as_tensors, flat_module
 from xnnlower.support.tensors import to_numpy
 

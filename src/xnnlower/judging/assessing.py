@@ -10,10 +10,10 @@ from torch import fx
 
 from xnnlower.backend.ir.layers import MOST_DEPTHWISE_TAPS
 from xnnlower.backend.reading.calls import module_of, operator_of
-from xnnlower.checking.ceilings import LEAST_SQNR, ruin_warning
-from xnnlower.checking.coverage import Explanation
-from xnnlower.checking.preparing import Prepared
-from xnnlower.checking.quantizing import QuantizedMethod, float_results, runtime_results
+from xnnlower.judging.ceilings import LEAST_SQNR, ruin_warning
+from xnnlower.pipeline.coverage import Explanation
+from xnnlower.pipeline.preparing import Prepared
+from xnnlower.pipeline.quantizing import QuantizedMethod, float_results, runtime_results
 from xnnlower.quantization.graph.parts import AVERAGES, CARRIERS, Kind, Part
 from xnnlower.quantization.measuring.accuracy import OutputAccuracy, decibels, output_accuracy
 from xnnlower.quantization.searching.ladder import borders_of

@@ -8,9 +8,6 @@ from typing import TYPE_CHECKING, Any
 from torch.export import ExportedProgram
 
 from xnnlower.backend.target import Target
-from xnnlower.checking.building import partitioners, to_bytes, to_edge
-from xnnlower.checking.coverage import Explanation, lower_and_explain
-from xnnlower.checking.float16 import check_module_names, fragile_modules
 from xnnlower.loading.models import Model, ModelSource, for_each_method, load_programs, with_inputs
 from xnnlower.loading.passing import PassedState
 from xnnlower.loading.programs import slots_of, with_arrays
@@ -18,8 +15,11 @@ from xnnlower.loading.pte_files import INITIAL_STATE_METHOD, state_names_method
 from xnnlower.loading.state import shared_buffers
 from xnnlower.loading.tags import with_storage_marks
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.pipeline.building import partitioners, to_bytes, to_edge
+from xnnlower.pipeline.coverage import Explanation, lower_and_explain
+from xnnlower.pipeline.float16 import check_module_names, fragile_modules
+from xnnlower.pipeline.options import Options
 from xnnlower.quantization.measuring.samples import calibration_samples
-from xnnlower.quantization.schemes import QuantizationOptions, request_of
 from xnnlower.serialization.requirements import sharing_advice
 from xnnlower.stock.bundle import Bundle
 from xnnlower.support.arrays import Inputs, fit, read_arrays, with_folders_listed
@@ -27,7 +27,7 @@ from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.report import Progress
 
 if TYPE_CHECKING:
-    from xnnlower.checking.quantizing import Quantized
+    from xnnlower.pipeline.quantizing import Quantized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,35 +52,17 @@ class Prepared:
         return to_bytes(to_edge(self.programs, self.new_partitioner(), self.constant_methods))
 
 
-def prepare(
-    source: ModelSource,
-    inputs: Inputs,
-    method: str | None,
-    scheme: str | None,
-    calibration: Any,
-    progress: Progress,
-    quantization: QuantizationOptions,
-    state: str = "shared",
-    data_tag: str | None = None,
-    **options: Any,
-) -> Prepared:
-    """`options` are the partitioner's."""
-    new_partitioner, precision = partitioners(progress=progress, **options), options["precision"]
-    request = request_of(scheme, **quantization)
-    if calibration is not None and request is None and precision != "fp16":
-        raise ToolError("calibration data is used only by --quantize, --plan and --precision fp16")
-    if scheme == "auto" and precision == "fp16":
-        raise ToolError("--quantize auto chooses the float16 layers itself; leave out --precision")
-    kept = [options["keep_float32"]] if isinstance(options["keep_float32"], str) else list(options["keep_float32"])
-    if kept and precision != "fp16":
-        raise ToolError("--keep-float32 needs --precision fp16")
-    if state not in ("shared", "passed"):
-        raise ToolError(f"state must be shared or passed, not {state!r}")
+def prepare(source: ModelSource, inputs: Inputs, options: Options, progress: Progress) -> Prepared:
+    new_partitioner = partitioners(progress=progress, **options.for_partitioner())
+    method, state, precision, request = options.method, options.state, options.precision, options.request
     notes: list[str] = []
     progress("Loading the model")
     exported = load_programs(source, method, inputs, notes, with_others=state == "passed")
     wanted = [method] if method else list(exported)
-    given, data = for_each_method(inputs, wanted, "--inputs"), for_each_method(calibration, wanted, "--calibration")
+    given, data = (
+        for_each_method(inputs, wanted, "--inputs"),
+        for_each_method(options.calibration, wanted, "--calibration"),
+    )
     originals = {name: with_inputs(each, _samples(each, given.get(name), notes)) for name, each in exported.items()}
     # Calibration data may be read twice.
     data = {name: list(each) if isinstance(each, Iterator) else each for name, each in data.items()}
@@ -95,12 +77,13 @@ def prepare(
     programs = {name: model.program for name, model in models.items()}
     quantized = None
     if request:
-        from xnnlower.checking.quantizing import quantize_methods  # Slow to import.
+        from xnnlower.pipeline.quantizing import quantize_methods  # Slow to import.
 
-        target = Target.of(options["target"], options["runtime"])
+        target = Target.of(options.target, options.runtime)
         quantized = quantize_methods(models, request, data, target, new_partitioner, notes, progress)
         programs |= {name: each.program for name, each in quantized.methods.items()}
     if precision == "fp16":
+        kept = [options.keep_float32] if isinstance(options.keep_float32, str) else list(options.keep_float32)
         check_module_names(kept, programs.values())
         for name, model in models.items():
             samples = model.samples if data[name] is None else calibration_samples(model.program, data[name], notes)
@@ -113,7 +96,7 @@ def prepare(
             for name, program in programs.items()
         }
         models = originals
-    programs = with_storage_marks(programs, exported, data_tag)
+    programs = with_storage_marks(programs, exported, options.data_tag)
     constant_methods = {}
     if passing and state == "passed":
         if INITIAL_STATE_METHOD in exported:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from xnnlower.llm.attention import attend, use_opaque_attention
+from xnnlower.hub.decoders.attention import attend, use_opaque_attention
 from xnnlower.quantization.graph.stored import drop_unused_tensors
 from xnnlower.quantization.graph.tidying import spell_products_as_linears
 from xnnlower.support.errors import ToolError, failing_as

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from xnnlower.checking import ceilings
-from xnnlower.checking.ceilings import Allowance
-from xnnlower.checking.comparing import Check, check, compare, default_tolerance, float_tolerance, last_outputs
-from xnnlower.checking.divergence import Divergence, first_divergence
-from xnnlower.checking.layerwise import Twin
-from xnnlower.checking.preparing import Prepared
-from xnnlower.checking.sensitivity import jittered, rounding_allowance
-from xnnlower.checking.sequences import check_sequence
+from xnnlower.judging import ceilings
+from xnnlower.judging.ceilings import Allowance
+from xnnlower.judging.comparing import Check, check, compare, default_tolerance, float_tolerance, last_outputs
+from xnnlower.judging.divergence import Divergence, first_divergence
+from xnnlower.judging.layerwise import Twin
+from xnnlower.judging.sensitivity import jittered, rounding_allowance
+from xnnlower.judging.sequences import check_sequence
 from xnnlower.loading.programs import is_quantized, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes, shapes_of
 from xnnlower.loading.state import written_buffers
+from xnnlower.pipeline.preparing import Prepared
 from xnnlower.quantization.measuring.accuracy import output_accuracy
 from xnnlower.serialization.pte import read_pte, xnnpack_graphs
 from xnnlower.stock import runtime as stock_runtime

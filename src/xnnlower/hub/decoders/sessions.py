@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from xnnlower.llm.files import TOKENIZER_FILE, LanguageModel, token_ids
-from xnnlower.llm.needs import require_attention_kernels
+from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, token_ids
+from xnnlower.hub.dependencies import require_attention_kernels
 from xnnlower.runtime.timing import seconds_taken
 from xnnlower.stock import runtime as stock_runtime
 

@@ -11,13 +11,13 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from xnnlower.checking.ceilings import MAGNIFIED_ROUNDING, Allowance
-from xnnlower.checking.comparing import Check, compare
-from xnnlower.checking.preparing import Prepared
-from xnnlower.checking.sensitivity import Jittering, rounding_allowance
+from xnnlower.judging.ceilings import MAGNIFIED_ROUNDING, Allowance
+from xnnlower.judging.comparing import Check, compare
+from xnnlower.judging.sensitivity import Jittering, rounding_allowance
 from xnnlower.loading.programs import as_tensors, flat_module
 from xnnlower.loading.sizes import shapes_of
 from xnnlower.loading.state import written_buffers
+from xnnlower.pipeline.preparing import Prepared
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import shared_state
 from xnnlower.stock.bundle import Bundle

@@ -1,1 +1,0 @@
-"""Lowers a model, and holds the file against eager."""

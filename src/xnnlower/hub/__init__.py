@@ -1,0 +1,1 @@
+"""From a pretrained model to the form that one of ExecuTorch's runners takes."""

@@ -1,0 +1,1 @@
+"""Decides whether a file is right, by running it as an app does."""

@@ -1,0 +1,1 @@
+"""The way from a model to the bytes of a file: load, quantize, lower and write."""
