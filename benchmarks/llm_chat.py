@@ -63,8 +63,8 @@ def print_divergences(pte: str, tokens: list[int], context: int) -> None:
 
 def print_time_ratios(pte: str, earlier: str) -> None:
     """By CPU time on one thread. The files take turns, and each goes first in half of the rounds."""
-    sessions = [sessions.Session(pte), sessions.Session(earlier)]
-    for session in sessions:
+    pair = [sessions.Session(pte), sessions.Session(earlier)]
+    for session in pair:
         feed(session, [(0, 128), (128, 128)])
     for phase, calls in PHASES.items():
         ratios = []
@@ -72,7 +72,7 @@ def print_time_ratios(pte: str, earlier: str) -> None:
             seconds = [0.0, 0.0]
             for index in (turn % 2, 1 - turn % 2):
                 start = time.process_time()
-                feed(sessions[index], calls)
+                feed(pair[index], calls)
                 seconds[index] = time.process_time() - start
             ratios.append(seconds[0] / seconds[1])
         low, median, high = statistics.quantiles(ratios)

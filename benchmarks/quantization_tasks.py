@@ -77,7 +77,7 @@ def sentences(text):
 
 def prose():
     """The language models' calibration text and half of Python's reference; then their held-out text and the rest."""
-    shipped = importlib.resources.files("xnnlower.llm")
+    shipped = importlib.resources.files("xnnlower.hub")
     manual = sentences("\n\n".join(text for _, text in sorted(topics.items())))
     seen, unseen = (
         sentences(shipped.joinpath(name).read_text("utf-8")) for name in ("calibration.txt", "held_out.txt")

@@ -76,7 +76,9 @@ class Effect:
         elif self.traits & Trait.NOISY:
             own |= Need.ZEROS
         elif not self.traits & (PICKS | _STAYS_FINITE):
-            gives_integers = target_of(node) and not all(x.is_floating_point() for x in tensors_of(node))
+            gives_integers = target_of(node) and not all(
+                x.is_floating_point() or x.is_complex() for x in tensors_of(node)
+            )
             own |= FOR_A_STEP if gives_integers else FOR_A_DIVISOR
         return dict.fromkeys(floats, (wanted if self.traits & Trait.MOVES else wanted & ~Need.SIGN) | own)
 

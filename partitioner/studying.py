@@ -92,7 +92,8 @@ class _Learner:
     def _of_constant(self, node: fx.Node) -> Range:
         sources, value = node.all_input_nodes, value_of(node)
         is_parameter = self._constants.is_parameter(node)
-        if node.op == "call_function" and not is_parameter and self._formulas.issuperset(sources):
+        is_number = all(tensor.dim() == 0 for tensor in tensors_of(node))  # ExecuTorch stores those as tensors.
+        if (node.op == "call_function" or is_number) and not is_parameter and self._formulas.issuperset(sources):
             self._formulas.add(node)
         is_approximate = config_of(node) and is_float(node) and not has_trait(node, Trait.EXACT | INTEGRAL)
         if is_parameter or (is_approximate and node in self._formulas) or not self._noisy.isdisjoint(sources):
@@ -117,7 +118,7 @@ class _Learner:
         noisy = [source for source in node.all_input_nodes if source in self._noisy]
         is_learned = effect.traits & Trait.WEIGHTED and any(source in self._constants for source in noisy)
         inherits = any(x not in self._constants for x in noisy) and not effect.traits & (Trait.FRESH | Trait.STEP)
-        if is_float(node) and (effect.traits & _BLURS or is_learned or inherits):
+        if (is_float(node) or tensors_of(node)[0].is_complex()) and (effect.traits & _BLURS or is_learned or inherits):
             self._noisy.add(node)
         self._results[node] = effect.ranges()
         return self._results[node][0]

@@ -4,8 +4,6 @@ ExecuTorch writes the first among the program's constants, and the second as a s
 a segment by its offset and size alone, so that one can point into the constants.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 

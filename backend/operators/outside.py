@@ -9,10 +9,10 @@ from xnnlower.backend.operators.registry import Trait, config_of
 from xnnlower.backend.reading.calls import operator_of
 
 _NAMES = {
-    Trait.SELECTS: "embedding gather",
+    Trait.SELECTS: "embedding gather view_as_real_copy",
     Trait.INDEX_RESULT: "argsort sort topk kthvalue median mode cummax cummin",
     Trait.STEP: "floor_divide remainder fmod histc acos asin acosh atanh",
-    Trait.NOISY: "custom_sdpa sdpa_with_kv_cache",
+    Trait.NOISY: "custom_sdpa sdpa_with_kv_cache _fft_r2c",
     Trait.TAME: "embedding_byte index_put scatter scalar_tensor erf atan roi_align deform_conv2d",
 }
 _TRAITS = {name: trait for trait, names in _NAMES.items() for name in names.split()}

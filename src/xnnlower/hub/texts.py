@@ -1,7 +1,5 @@
 """The token sequences that a model is calibrated on, and those that it is judged on."""
 
-from __future__ import annotations
-
 import importlib.resources
 import json
 import re

@@ -4,8 +4,6 @@ The runner has no Metaspace, and of the normalizers only Prepend and Replace wor
 keeps the matches alone. It ignores an added token's `lstrip` and `rstrip`, and it decodes each token apart.
 """
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The folder beside a model's file that holds its tokenizer and chat template."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil

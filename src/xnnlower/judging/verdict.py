@@ -112,7 +112,7 @@ def _verify_method(
     if faulty and not divergence:
         run, runner = faulty[0]
         try:
-            if not isinstance(pte.pte, bytes) and not judge.verdict(run, runner, judge.fresh).problem:
+            if not isinstance(pte.pte, bytes) and judge.passes_afresh(run, runner):
                 notes.append(
                     "A fresh lowering of the model passes, so no node is at fault: the file was made from "
                     "other weights, with other options or by another partitioner."
@@ -155,6 +155,11 @@ class _Judge:
         self._progress("Checking layer by layer")
         prepared, tolerance = self._prepared, float_tolerance(self._program, self._prepared.precision).limit
         return Twin(self._program, prepared.models[self._method].arguments, tolerance, prepared.new_partitioner)
+
+    def passes_afresh(self, run: _EagerRun, runner: StockProcess | Runner) -> bool:
+        used = list(self.allowances)  # What another file needs is none of this one's.
+        outcome, self.allowances = self.verdict(run, runner, self.fresh), used
+        return not outcome.problem
 
     def verdict(self, run: _EagerRun, runner: StockProcess | Runner, pte: Bundle | None = None) -> Check:
         pte = pte or self._pte

@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from xnnlower.backend.reading.calls import is_within, module_of, name_of
-from xnnlower.loading.programs import as_tensors, flat_module, is_quantized
+from xnnlower.loading.programs import flat_module, is_quantized
 from xnnlower.partitioner.planning import unknown_modules
+from xnnlower.quantization.measuring.interpreter import Run
 from xnnlower.runtime.accuracy import relative_error
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import Progress
@@ -41,21 +42,18 @@ def fragile_modules(
 ) -> list[str]:
     """`kept`, then the modules whose values near float16's limit, then as few as needed of those that lose most."""
     progress(f"Trying float16 on {len(samples)} sample(s)")
-    overflowing: dict[str, None] = {}
-    exact = []
-    for sample in samples:
-        survey = _Survey(program)
-        exact.append(survey.results(sample))
-        overflowing |= survey.overflowing
-    found = [name for name in overflowing if not is_within(name, kept)]
+    module = flat_module(program)
+    survey = _Survey(module, program)
+    exact = _floats(survey, samples)
+    found = [name for name in survey.overflowing if not is_within(name, kept)]
     _note(notes, found, "whose values come near the largest of float16")
     spared = [*kept, *found]
-    layers = [name for name in survey.layers if not is_within(name, spared)]
+    named = dict.fromkeys(module_of(node) for node in module.graph.nodes if name_of(node).startswith(_LAYERS))
+    layers = [name for name in named if not is_within(name, spared)]
 
     def error(is_rounded: Callable[[str], bool], count: int = _SAMPLES_FOR_LOSS) -> float:
-        runs = (_Rounding(program, is_rounded).results(sample) for sample in samples[:count])
-        pairs = (pair for run, wanted in zip(runs, exact, strict=False) for pair in zip(run, wanted, strict=True))
-        return max((relative_error(*pair) for pair in pairs), default=0.0)
+        results = _floats(_Rounding(module, program, is_rounded), samples[:count])
+        return max(map(relative_error, results, exact), default=0.0)
 
     def is_close_without(modules: Sequence[str]) -> bool:
         return error(lambda name: not is_within(name, [*spared, *modules])) <= _ALLOWED_ERROR
@@ -79,21 +77,14 @@ def _is_float32(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype is torch.float32
 
 
-class _Run(fx.Interpreter):
-    def __init__(self, program: ExportedProgram) -> None:
-        super().__init__(flat_module(program))
-        self._program = program
-
-    @torch.no_grad()
-    def results(self, sample: list[Any]) -> list[np.ndarray]:
-        outputs = pytree.tree_leaves(self.run(*as_tensors(self._program, sample)))
-        return [output.numpy(force=True) for output in outputs if _is_float32(output)]
+@torch.no_grad()
+def _floats(run: Run, samples: Sequence[list[Any]]) -> list[np.ndarray]:
+    return [output.numpy(force=True) for sample in samples for output in run.afresh(sample) if _is_float32(output)]
 
 
-class _Survey(_Run):
-    def __init__(self, program: ExportedProgram) -> None:
-        super().__init__(program)
-        self.layers: dict[str, None] = {}
+class _Survey(Run):
+    def __init__(self, module: fx.GraphModule, program: ExportedProgram) -> None:
+        super().__init__(module, program)
         self.overflowing: dict[str, None] = {}
         self._large: set[fx.Node] = set()
 
@@ -106,18 +97,16 @@ class _Survey(_Run):
             values.append(query.norm(dim=-1).max() * key.norm(dim=-1).max() / math.sqrt(query.shape[-1]))
         if any(_is_float32(x) and ((x > _LARGEST) | ((x < -_LARGEST) & (x > _MASK))).any() for x in values):
             self._large.add(node)
-        if name_of(node).startswith(_LAYERS):
-            self.layers[module_of(node)] = None
         if node.op == "call_function" and not self._large.isdisjoint([node, *node.all_input_nodes]):
             self.overflowing[module_of(node)] = None
         return result
 
 
-class _Rounding(_Run):
+class _Rounding(Run):
     """Rounds the operands and result of each layer in the chosen modules."""
 
-    def __init__(self, program: ExportedProgram, is_rounded: Callable[[str], bool]) -> None:
-        super().__init__(program)
+    def __init__(self, module: fx.GraphModule, program: ExportedProgram, is_rounded: Callable[[str], bool]) -> None:
+        super().__init__(module, program)
         self._is_rounded = is_rounded
 
     def run_node(self, node: fx.Node) -> Any:

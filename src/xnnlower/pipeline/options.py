@@ -1,7 +1,6 @@
 """How a model is to be lowered, whichever command asks for it."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,20 +8,42 @@ from xnnlower.quantization.schemes import QuantizationOptions, Request, request_
 from xnnlower.support.errors import ToolError
 
 
+class ModelOptions(QuantizationOptions, total=False):
+    """The keyword arguments of every tool that takes a model. docs/cli.md describes them."""
+
+    method: str | None
+    state: str | None
+    target: str
+    runtime: str | None
+    precision: str
+    keep_float32: Sequence[str]
+    quantize: str | None
+    calibration: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
+    request: Request | None
     method: str | None = None
-    state: str = "shared"
+    state: str | None = None  # None counts as "shared".
     target: str = "any"
     runtime: str | None = None
     precision: str = "fp32"
     keep_float32: Sequence[str] = ()
     quantize: str | None = None
     calibration: Any = None
-    quantization: QuantizationOptions = dataclasses.field(default_factory=QuantizationOptions)
     data_tag: str | None = None  # Names the .ptd file for the weights.
     tune: Any = False
     threads: int = 1
+
+    @staticmethod
+    def of(given: ModelOptions, **own: Any) -> "Options":
+        """`own` are the fields that only some tools set."""
+        if unknown := given.keys() - ModelOptions.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        rest: dict[str, Any] = dict(given)
+        quantization = {name: rest.pop(name) for name in QuantizationOptions.__optional_keys__ & rest.keys()}
+        return Options(request_of(given.get("quantize"), **quantization), **rest, **own)
 
     def __post_init__(self) -> None:
         if self.calibration is not None and self.request is None and self.precision != "fp16":
@@ -31,12 +52,8 @@ class Options:
             raise ToolError("--quantize auto chooses the float16 layers itself; leave out --precision")
         if self.keep_float32 and self.precision != "fp16":
             raise ToolError("--keep-float32 needs --precision fp16")
-        if self.state not in ("shared", "passed"):
+        if self.state not in (None, "shared", "passed"):
             raise ToolError(f"state must be shared or passed, not {self.state!r}")
-
-    @functools.cached_property
-    def request(self) -> Request | None:
-        return request_of(self.quantize, **self.quantization)
 
     def for_partitioner(self) -> dict[str, Any]:
         return {

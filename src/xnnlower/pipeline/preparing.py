@@ -90,7 +90,7 @@ def prepare(source: ModelSource, inputs: Inputs, options: Options, progress: Pro
             with failing_as("the model fails on its inputs in eager PyTorch"):
                 kept = fragile_modules(programs[name], samples, kept, notes, progress)
         new_partitioner = functools.partial(new_partitioner, keep_float32=kept)
-    if passing and state == "shared":
+    if passing and state != "passed":
         programs = {
             name: originals[name].program if program is models[name].program else passing.with_buffers(name, program)
             for name, program in programs.items()

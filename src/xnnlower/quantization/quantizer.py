@@ -1,7 +1,5 @@
 """Calibrates a program once, and then builds it in whichever precisions are asked for."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any

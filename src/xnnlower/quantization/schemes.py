@@ -1,7 +1,5 @@
 """What the user asks of quantization, and the precisions that the fixed schemes give."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import torch
@@ -16,9 +16,8 @@ from xnnlower.loading.models import Model, ModelSource
 from xnnlower.loading.programs import as_tensors, flat_module, run_eagerly
 from xnnlower.loading.sizes import at_other_sizes
 from xnnlower.pipeline.building import to_bytes, to_edge
-from xnnlower.pipeline.options import Options
+from xnnlower.pipeline.options import ModelOptions, Options
 from xnnlower.pipeline.preparing import prepare
-from xnnlower.quantization.schemes import QuantizationOptions
 from xnnlower.runtime.timing import medians_in_turns, seconds_taken
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.device import connected, raising_faults
@@ -58,58 +57,29 @@ def bench(
     model: ModelSource,
     inputs: Inputs = None,
     *,
-    method: str | None = None,
-    state: str = "shared",
-    target: str = "any",
-    runtime: str | None = None,
-    precision: str = "fp32",
-    keep_float32: Sequence[str] = (),
-    quantize: str | None = None,
-    calibration: Any = None,
     tune: bool = False,
     threads: int = 1,
     runs: int = 20,
     device: FilePath | None = None,
     serial: str | None = None,
     progress: Progress = no_progress,
-    **quantization: Unpack[QuantizationOptions],
+    **given: Unpack[ModelOptions],
 ) -> Benchmark | LlmBenchmark:
     """Time the three in turns. Both files run on ExecuTorch's runtime, and one that fails is reported as failed.
 
     With `device`, the path of an executor_runner, they run on a phone, without eager. A language model's .pte is
     timed alone, on a prompt and on decoding.
     """
+    options = Options.of(given, tune=tune, threads=threads)
     if isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".pte"):
-        if (
-            inputs is not None
-            or quantize
-            or quantization
-            or calibration is not None
-            or tune
-            or runtime
-            or device
-            or (target, precision) != ("any", "fp32")
-        ):
+        if inputs is not None or device or options != Options(None, options.method, options.state, threads=threads):
             raise ToolError("a .pte is timed as it is, so only --threads and --runs apply")
         return bench_language_model(model, threads, runs, progress)
     with contextlib.ExitStack() as stack:
         phone = connected(device, serial, stack)
         processes = {name: stack.enter_context(StockProcess(threads)) for name in ("xnnlower", "stock")}
-        options = Options(
-            method,
-            state,
-            target,
-            runtime,
-            precision,
-            keep_float32,
-            quantize,
-            calibration,
-            quantization,
-            tune=tune and (phone or True),
-            threads=threads,
-        )
-        prepared = prepare(model, inputs, options, progress)
-        if len(prepared.models) > 1 and method is None:
+        prepared = prepare(model, inputs, dataclasses.replace(options, tune=tune and (phone or True)), progress)
+        if len(prepared.models) > 1 and options.method is None:
             raise ToolError(f"the model has the methods {', '.join(prepared.models)}; choose one with --method")
         (loaded, *_), (program, *_) = prepared.models.values(), prepared.programs.values()
         arguments, notes = loaded.arguments, prepared.notes
@@ -147,7 +117,9 @@ def bench(
             changes[name]["load_peaks"] = load_peaks(pte)
     except ToolError as failure:
         notes.append(f"Memory at load was not measured: {failure}.")
-    emulator = emulator_for(target, next(iter(files.values())), notes, progress) if files and not phone else None
+    emulator = (
+        emulator_for(options.target, next(iter(files.values())), notes, progress) if files and not phone else None
+    )
     if emulator:
         progress(f"Counting instructions on an emulated {emulator.emulated}")
         notes.append(NOT_A_TIME)

@@ -1,7 +1,5 @@
 """`xnnlower generate`: text from a language model's file, by the runner that apps use."""
 
-from __future__ import annotations
-
 import codecs
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """`xnnlower llm`: from a Hugging Face decoder to a checked file for ExecuTorch's LLM runner."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import shutil

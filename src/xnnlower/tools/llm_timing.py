@@ -1,7 +1,5 @@
 """What `bench` and `profile` do with a language model's file, whose time depends on the tokens and their position."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Mapping

@@ -4,17 +4,16 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, Unpack, cast
 
 from xnnlower.judging.ceilings import asked_for
 from xnnlower.judging.verdict import Verification, verify_prepared
 from xnnlower.loading.models import ModelSource
 from xnnlower.pipeline.coverage import Explanation
-from xnnlower.pipeline.options import Options
+from xnnlower.pipeline.options import ModelOptions, Options
 from xnnlower.pipeline.preparing import prepare
-from xnnlower.quantization.schemes import QuantizationOptions, request_of
 from xnnlower.stock.device import connected, raising_faults
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.arrays import Inputs
@@ -47,15 +46,7 @@ def lower(
     output: FilePath,
     inputs: Inputs = None,
     *,
-    method: str | None = None,
-    state: str = "shared",
     data: FilePath | None = None,
-    target: str = "any",
-    runtime: str | None = None,
-    precision: str = "fp32",
-    keep_float32: Sequence[str] = (),
-    quantize: str | None = None,
-    calibration: Any = None,
     tune: bool = False,
     threads: int = 1,
     device: FilePath | None = None,
@@ -65,23 +56,24 @@ def lower(
     save_plan: FilePath | None = None,
     html: FilePath | None = None,
     progress: Progress = no_progress,
-    **quantization: Unpack[QuantizationOptions],
+    **given: Unpack[ModelOptions],
 ) -> Lowering:
     """Lower the model, check the result against eager, and only then replace `output`."""
     if data is not None and Path(data).suffix != ".ptd":
         raise ToolError(f"--data names the file to write the weights to, so {data} must end in .ptd")
+    options = Options.of(given, data_tag=None if data is None else Path(data).stem, threads=threads)
 
     def check_outputs(data_paths: Iterable[FilePath | None]) -> None:
         written = [path for path in (output, save_plan, html, *data_paths) if path is not None]
         for number, path in enumerate(written):
             # A plan that was read may be saved in its own place.
-            plan = None if path is save_plan else quantization.get("plan")
-            check_writable(path, [model, inputs, calibration, device, plan])
+            plan = None if path is save_plan else given.get("plan")
+            check_writable(path, [model, inputs, options.calibration, device, plan])
             if any(os.path.realpath(path) == os.path.realpath(other) for other in written[:number]):
                 raise ToolError(f"can't write {path}: it is named for two outputs")
 
     check_outputs([data])
-    if (save_plan, html) != (None, None) and not request_of(quantize, **quantization):
+    if (save_plan, html) != (None, None) and not options.request:
         raise ToolError("--save-plan and --html report on quantization, so they need --quantize or --plan")
     if device is not None and not tune:
         raise ToolError("--device times the candidates of --tune, so it needs --tune")
@@ -90,21 +82,7 @@ def lower(
     with contextlib.ExitStack() as stack:
         phone = connected(device, serial, stack)
         process = stack.enter_context(StockProcess()) if check else None
-        options = Options(
-            method,
-            state,
-            target,
-            runtime,
-            precision,
-            keep_float32,
-            quantize,
-            calibration,
-            quantization,
-            data_tag=None if data is None else Path(data).stem,
-            tune=phone or tune,
-            threads=threads,
-        )
-        prepared = prepare(model, inputs, options, progress)
+        prepared = prepare(model, inputs, dataclasses.replace(options, tune=phone or tune), progress)
         progress("Lowering and tuning" if tune else "Lowering")
         with raising_faults(phone):
             bundle, explanation = prepared.lowered()
@@ -131,7 +109,7 @@ def lower(
     report = Lowering(
         os.fspath(output),
         sizes[0],
-        quantize,
+        options.quantize,
         explanation,
         verification,
         accuracy,

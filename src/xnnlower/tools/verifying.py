@@ -1,8 +1,7 @@
 """`xnnlower verify`."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 
@@ -13,9 +12,8 @@ from xnnlower.judging.verdict import Verification, verify_prepared
 from xnnlower.loading.models import Model, ModelSource
 from xnnlower.loading.programs import is_quantized
 from xnnlower.loading.pte_files import DataFiles, Signature, check_weights, listed, passes_state, reading_files
-from xnnlower.pipeline.options import Options
+from xnnlower.pipeline.options import ModelOptions, Options
 from xnnlower.pipeline.preparing import Prepared, prepare
-from xnnlower.quantization.schemes import QuantizationOptions
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.bundle import Bundle
 from xnnlower.stock.emulator import emulator_for
@@ -32,33 +30,23 @@ def verify(
     pte: FilePath | None = None,
     inputs: Inputs = None,
     *,
-    method: str | None = None,
-    state: str | None = None,
     data: DataFiles = None,
-    target: str = "any",
-    runtime: str | None = None,
-    precision: str = "fp32",
-    keep_float32: Sequence[str] = (),
-    quantize: str | None = None,
-    calibration: Any = None,
     tolerance: float | None = None,
     progress: Progress = no_progress,
-    **quantization: Unpack[QuantizationOptions],
+    **given: Unpack[ModelOptions],
 ) -> Verification:
     """Check `pte` against the model, or else a fresh lowering. A mismatch or a crash is a result, not an error."""
-    allowance, datatypes = ceilings.asked_for(tolerance), set[str]()
+    allowance, datatypes, method = ceilings.asked_for(tolerance), set[str](), given.get("method")
     if pte is not None:
         datatypes = _datatypes(inspect(pte, method=method, data=data))
         with reading_files():
             program = read_pte(pte)
             check_weights(pte, program, [program.methods[method]] if method else program.methods.values(), listed(data))
-        state = state or ("passed" if passes_state(program) else None)
+        given["state"] = given.get("state") or ("passed" if passes_state(program) else None)
     elif data:
         raise ToolError("--data gives the weights of a .pte file, so name that too")
     with StockProcess() as process:
-        options = Options(
-            method, state or "shared", target, runtime, precision, keep_float32, quantize, calibration, quantization
-        )
+        options = Options.of(given)
         prepared = prepare(model, inputs, options, progress)
         if pte is None:
             progress("Lowering")
@@ -67,7 +55,7 @@ def verify(
                 _check_same_inputs(loaded, name, pte)
             allowance = allowance or _tolerance_for(datatypes, prepared)
         bundle = Bundle.of(pte or prepared.fresh(), listed(data))
-        emulator = emulator_for(target, bundle.pte, prepared.notes, progress)
+        emulator = emulator_for(options.target, bundle.pte, prepared.notes, progress)
         report = verify_prepared(prepared, bundle, allowance, process, progress, emulator)
         if not (prepared.quantized and report.passed):
             return report

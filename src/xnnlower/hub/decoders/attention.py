@@ -1,7 +1,5 @@
 """Takes the place of a model's attention, through transformers' interfaces, so that a trace has one node for it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Rewrites a traced decoder into the runner's step: new tokens and their first position in, the last logits out."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The whole way on one screen: trace, quantize, lower, run and judge."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """From a decoder's graph to the bytes of a .pte."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Runs a language model's file on ExecuTorch's runtime. These functions are called in a StockProcess."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import queue

@@ -1,7 +1,5 @@
 """Traces a decoder into a plain graph from tokens and their positions to logits, or says why it can't be served."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from typing import Any

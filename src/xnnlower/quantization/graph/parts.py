@@ -1,7 +1,5 @@
 """The parts of a model that each get a precision: layers, lookup tables, and the operators that join layers."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import enum

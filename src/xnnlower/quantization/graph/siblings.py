@@ -1,7 +1,5 @@
 """Makes one linear of those that read the same input, such as attention's three projections."""
 
-from __future__ import annotations
-
 import collections
 
 import torch

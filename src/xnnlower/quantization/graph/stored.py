@@ -1,7 +1,5 @@
 """Reads, adds and frees the tensors that a graph stores."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Brings a float model into the form that the quantizer reads: linears, no batch norms, and few writes in place."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 Those layers then cost next to nothing, so a search need not spend accuracy on them, and their ranges are that token's.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

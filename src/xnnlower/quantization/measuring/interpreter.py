@@ -1,7 +1,5 @@
 """Runs a flat module on samples, node by node, and leaves the module and its state as they were."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Cuts calibration data into the samples that a program takes, and says what is wrong with them."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """What the calibration samples say about each part: its sizes, its ranges, and the moments of what it reads."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Collection, Sequence
 

@@ -4,8 +4,6 @@ Equalization takes the gains from the layer before, through a ReLU, on both side
 Smoothing takes them from a norm, as SmoothQuant does. torchao has that for modules, of which a program has none left.
 """
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """A layer or table in each precision: what is stored, and the functions around the float operator."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from typing import Any

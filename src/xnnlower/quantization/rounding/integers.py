@@ -1,7 +1,5 @@
 """Rounds a weight matrix to integers, with one scale for each row, or for each group in a row."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

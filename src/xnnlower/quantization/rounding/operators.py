@@ -1,7 +1,5 @@
 """The quantized forms of tensors, layers and table lookups, as functions that torch.export traces."""
 
-from __future__ import annotations
-
 import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401  (defines the operators below)
 import torch
 from torchao.quantization.quant_primitives import MappingType, choose_qparams_affine, dequantize_affine, quantize_affine

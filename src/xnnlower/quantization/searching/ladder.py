@@ -4,8 +4,6 @@ Static parts are cheap beside each other and dear beside the rest, since every b
 choice a minimum cut.
 """
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Collection, Mapping

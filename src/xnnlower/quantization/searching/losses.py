@@ -4,8 +4,6 @@ A small error e in a tensor changes the outputs by J e. The gradient g of a rand
 E[(g e)²] = |J e|², so one backward pass prices the errors of every layer, and the time is linear in the layers.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses

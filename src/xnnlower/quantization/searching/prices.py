@@ -1,7 +1,5 @@
 """What a part costs in each precision: its time on a CPU, and its bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from torch import fx

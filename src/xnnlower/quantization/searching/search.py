@@ -1,7 +1,5 @@
 """Finds the cheapest plan that meets a bar. It tries the ladder's plans in eager, and the runtime has the last word."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 
