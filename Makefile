@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NEXT := .venv-next
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo examples test lint docs bench bench-quantization fuzz test-next test-runtimes test-arm test-llm cases
+.PHONY: demo examples test lint docs bench bench-quantization fuzz test-next test-runtimes test-arm test-smoke test-llm cases emulator
 
 # What other packages warn of is shown only if the demo fails.
 demo: $(VENV)/.ready
@@ -24,7 +24,8 @@ lint: $(VENV)/.ready
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.ready
-	$(BIN)/python -m xnnlower.backend.operators.table > docs/operators.md
+	{ sed '/^| --- /q' docs/operators.md && $(BIN)/python -m xnnlower.backend.operators.table; } > docs/operators.new
+	mv docs/operators.new docs/operators.md
 
 bench: $(VENV)/.ready
 	$(BIN)/pip install -q -c constraints.txt -e '.[benchmarks]'
@@ -58,10 +59,16 @@ test-runtimes: cases
 	$(BIN)/python -m pytest -q -n auto tests/runtimes/test_differences.py tests/runtimes/test_recorded.py::test_release
 
 # The same files on three emulated Arm CPUs, and the commands that use the emulator or a phone.
-test-arm: cases
+test-arm: cases emulator
+	$(BIN)/python -m pytest -q -n auto tests/runtimes/test_recorded.py::test_arm tests/runtimes/test_arm_commands.py
+
+# A few files on the oldest runtime and on emulated Arm.
+test-smoke: $(VENV)/.ready emulator
+	$(BIN)/python -m pytest -q -n 2 tests/runtimes/test_smoke.py
+
+emulator:
 	command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ && command -v cc || \
 		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq qemu-user g++-aarch64-linux-gnu gcc; }
-	$(BIN)/python -m pytest -q -n auto tests/runtimes/test_recorded.py::test_arm tests/runtimes/test_arm_commands.py
 
 cases: $(VENV)/.ready
 	rm -rf build/cases

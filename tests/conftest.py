@@ -2,9 +2,10 @@ import gc
 
 import pytest
 import torch
-from torch._export import utils as export_utils
 
 import xnnlower.stock.runtime  # noqa: F401  (loads ExecuTorch's libraries in the order that they need)
+from tests import claims, shortcuts
+from xnnlower.backend.frontend import emitter
 
 
 def pytest_addoption(parser):
@@ -17,20 +18,8 @@ def pytest_configure(config):
     for noisy in ("FutureWarning", "DeprecationWarning"):
         config.addinivalue_line("filterwarnings", f"ignore::{noisy}")
     torch.set_num_threads(1)
-    _remember_operator_scans()
-
-
-def _remember_operator_scans():
-    """torch searches all of its operators several times in each export, which takes longer than a small model does."""
-    scan, found = export_utils._collect_all_valid_cia_ops_for_namespace, {}
-
-    def remembered(namespace):
-        key = namespace, tuple(namespace)
-        if key not in found:
-            found[key] = scan(namespace)
-        return set(found[key])
-
-    export_utils._collect_all_valid_cia_ops_for_namespace = remembered
+    shortcuts.take()
+    emitter.visit = claims.audited(emitter.visit)
 
 
 def pytest_collection_finish():

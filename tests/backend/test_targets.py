@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.lowering import Model, check, export, lower, quantized
+from xnnlower.backend.cpus import CPUS
 from xnnlower.backend.target import TARGET_NAMES
 
 
@@ -31,14 +32,22 @@ def test_the_default_leaves_a_stem_that_avx512_runs_faster_as_it_is(target, conv
     assert lower(program, target=target).whole_convolutions == convolutions
 
 
-@pytest.mark.parametrize(("target", "growth"), [("any", 1.05), ("armv8.2", 1.52)])
-def test_the_file_grows_within_its_limit(target, growth):
-    program = export(
-        nn.Sequential(*(nn.Conv2d(128, 128, 3, padding=1) for _ in range(10))), [torch.randn(1, 128, 24, 24)]
-    )
+@pytest.mark.parametrize(("target", "least", "most"), [("any", 1.01, 1.05), ("armv8.2", 1.3, 1.52)])
+def test_the_file_grows_within_its_limit(target, least, most):
+    layers = (nn.Conv2d(48, 48, 3, padding=1) for _ in range(2)), (nn.Conv2d(128, 128, 3, padding=1) for _ in range(9))
+    model = nn.Sequential(*layers[0], nn.Conv2d(48, 128, 1), *layers[1])
+    program = export(model, [torch.randn(1, 48, 24, 24)])
     plain, chosen = lower(program, target="armv9.2"), lower(program, target=target, source_map=False)
-    assert chosen.whole_convolutions < 10 or target == "any"
-    assert len(chosen.pte) < growth * len(plain.pte) * 1.02
+    assert len(plain.pte) * least < len(chosen.pte) < len(plain.pte) * most
+
+
+def test_a_new_cpu_is_one_row(monkeypatch):
+    model, x = network()
+    monkeypatch.setattr("xnnlower.backend.target.TARGET_NAMES", ["new"])  # It is read from the rows at import.
+    monkeypatch.setitem(CPUS, "new", CPUS["armv8"]._replace(kernels={}))
+    assert check(model, x, target="new").whole_convolutions == 2
+    monkeypatch.setitem(CPUS, "new", CPUS["armv8"])
+    assert check(model, x, target="new", tolerance=2e-5).whole_convolutions == 0
 
 
 def test_a_nan_is_not_spread_over_a_tile():

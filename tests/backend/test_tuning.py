@@ -50,7 +50,7 @@ def favour(monkeypatch, name):
 @pytest.mark.parametrize("name", CANDIDATES)
 def test_every_candidate_matches_eager(name, monkeypatch, cache):
     favour(monkeypatch, name)
-    monkeypatch.setattr(measuring.Tuner, "most_growth", 10)
+    monkeypatch.setattr(measuring.Tuner, "thrift", measuring.Tuner.thrift._replace(most_growth=10))
     model, dynamic = layers(), [{0: torch.export.Dim("batch", max=3)}]
     options = {"dynamic": dynamic, "others": [(image(1),), (image(3),)], "tolerance": TOLERANCE}
     tuned = check(model, image(), tune=True, tuning_cache=cache, **options)

@@ -1,4 +1,4 @@
-"""docs/architecture.md prints one model after each stage. `EXPECTTEST_ACCEPT=1` writes the page's listings afresh."""
+"""docs/architecture.md prints one model before and after the stages. `EXPECTTEST_ACCEPT=1` writes that afresh."""
 
 import dataclasses
 import os
@@ -30,8 +30,9 @@ def test_the_page_shows_what_the_stages_make(monkeypatch):
     def printing(stage):
         def run(outputs, job):
             results = stage.run(outputs, job)
-            listings.extend([] if listings else [listing(outputs)])
-            listings.extend({listing(results)} - set(listings))
+            listings.extend(
+                [listing(outputs)] * (stage.name == "read") + [listing(results)] * (stage.name == "legalize")
+            )
             return results
 
         return dataclasses.replace(stage, run=run)

@@ -67,5 +67,5 @@ def process():
 @pytest.fixture
 def one_process(process, monkeypatch):
     """Starting a child costs an import of torch, so tests that are not about the child share one."""
-    for user in ("tools.lowering", "tools.verifying", "tools.running", "tools.profiling", "checking.quantizing"):
+    for user in ("tools.lowering", "tools.verifying", "tools.running", "tools.profiling", "pipeline.quantizing"):
         monkeypatch.setattr(f"xnnlower.{user}.StockProcess", lambda threads=1: contextlib.nullcontext(process))

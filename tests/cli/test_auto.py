@@ -51,7 +51,7 @@ def searched(process, tmp_path_factory):
     np.save(folder / "data.npy", rows(24))
     options = {"calibration": folder / "data.npy", "save_plan": folder / "plan.json", "html": folder / "page.html"}
     with pytest.MonkeyPatch.context() as patch:
-        for user in ("tools.lowering", "checking.quantizing"):
+        for user in ("tools.lowering", "pipeline.quantizing"):
             patch.setattr(f"xnnlower.{user}.StockProcess", lambda: contextlib.nullcontext(process))
         model, asked = classifier(), {"min_sqnr": 33, "target": "armv8.2", "refine": ["ranges", "bias"]}
         report = tools.lower(model, folder / "auto.pte", quantize="auto", progress=steps.append, **asked, **options)

@@ -97,7 +97,7 @@ def test_stock_partitioner_takes_the_fixed_schemes(scheme):
         torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32)).eval(),
         torch.randn(4, 64),
     )
-    prepared = prepare(model, None, Options(quantize=scheme), no_progress)
+    prepared = prepare(model, None, Options.of({"quantize": scheme}), no_progress)
     lowered = summarize(to_edge(prepared.programs, StockPartitioner()))
     assert lowered.outside == [] and {x.lower() for x in lowered.datatypes("FullyConnected", 1)} == WEIGHT_TYPES[scheme]
 

@@ -1,26 +1,39 @@
-"""Random graphs: a hypothesis strategy for their descriptions, and the function that each describes."""
+"""The function that a description stands for, and how far a correct lowering of it may be from eager."""
 
 import dataclasses
+import math
 import random
+from collections.abc import Callable
 
 import executorch.kernels.quantized  # noqa: F401
 import torch
-from hypothesis import strategies as st
 
-from tests.differential.operations import EXACT, NEEDS_EXACT, OPERATIONS, decomposed
+from tests.differential.operations import OPERATIONS, Operation, decomposed
 from tests.lowering import peak
 
 LARGEST_DYNAMIC = 70
 _LARGEST_DYNAMIC_EXAMPLE = 64
 _MOST_ELEMENTS = 20_000
+_FLOAT, _HALF = torch.finfo(torch.float32), torch.finfo(torch.float16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    flow: str = "transform"
+    target: str = "any"
+    precision: str = "fp32"
+    runtime: str | None = None
+    also_without_passes: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Input:
     shape: tuple
-    dtype: str
-    channels_last: bool
-    dynamic: tuple
+    dtype: str = "float32"
+    channels_last: bool = False
+    dynamic: tuple = ()
+    blank: str | None = None  # Where it is zero: at the "end" as padded sound, at the "borders" as a letterbox, "all".
+    size: float = 1
 
     @property
     def dynamic_axes(self):
@@ -35,42 +48,20 @@ class Input:
 class Description:
     inputs: tuple
     steps: tuple  # (operation, first operand, second operand, seed). Operands count back from the latest value.
-    outputs: tuple
-    quantized: bool
+    outputs: tuple = ()
+    quantization: str | None = None  # Of the "weights", and also "dynamic" or "static" of the other values.
+
+    @property
+    def is_dynamic(self):
+        return any(spec.dynamic_axes for spec in self.inputs)
 
 
-_sizes = st.sampled_from([4, 2, 3, 6, 8, 5, 1, 7])
-_shapes = st.sampled_from([4, 3, 4, 2, 4, 5, 3, 1, 0, 6, 7]).flatmap(
-    lambda rank: st.tuples(*[_sizes if rank <= 5 else st.integers(1, 3)] * rank)
-)
-# Some rules and kernels begin only at a longer axis.
-_shapes_with_a_long_axis = st.builds(
-    lambda shape, axis, size: (*shape[:axis], size, *shape[axis:]),
-    st.lists(_sizes, max_size=3),
-    st.integers(0, 3),
-    st.sampled_from([64, 96, 33, 24, 58, 130]),
-)
-_inputs = st.builds(
-    Input,
-    st.sampled_from([_shapes, _shapes, _shapes_with_a_long_axis]).flatmap(lambda shapes: shapes),
-    st.sampled_from(["float32"] * 12 + ["float16", "float16", "uint8", "int32", "bool", "int64"]),
-    st.sampled_from([False, False, False, True]),
-    st.sampled_from([()] * 25 + [(0,), (1,), (2,), (2, 3), (0, 1)]),
-)
-_back = st.sampled_from([0, 0, 0, 0, 1, 2, 3])
-_steps = st.tuples(
-    st.sampled_from(["permute", *OPERATIONS, "convolution", "convolution", "pooling", "linear", "reshape", "binary"]),
-    _back,
-    st.integers(0, 5),
-    st.integers(0, 2**20),
-)
-descriptions = st.builds(
-    Description,
-    st.lists(_inputs, min_size=1, max_size=2).map(tuple),
-    st.lists(_steps, min_size=2, max_size=7).map(tuple),
-    st.lists(st.integers(0, 6), max_size=2).map(tuple),
-    st.sampled_from([False, False, False, True]),
-)
+@dataclasses.dataclass(frozen=True)
+class Step:
+    operation: Operation
+    function: Callable
+    operands: list
+    quantize: Callable | None
 
 
 class Draw(random.Random):
@@ -78,7 +69,7 @@ class Draw(random.Random):
 
     def __init__(self, seed, graph):
         super().__init__(seed)
-        self.graph = graph
+        self.graph, self.quantization = graph, graph.description.quantization
 
     def axis(self, x):
         return self.randrange(x.dim())
@@ -89,61 +80,83 @@ class Draw(random.Random):
         values = torch.randn(tuple(shape), generator=torch.Generator().manual_seed(key[2])).to(dtype)
         return self.graph.constants.setdefault(key, values)
 
-    def weight(self, shape, dtype, axis):
+    def weight(self, shape, dtype, axis, size=1):
         values = self.constant(shape, dtype)
-        if not self.graph.description.quantized or dtype != torch.float32:
+        if not self.quantization or dtype != torch.float32:
+            values = values if size == 1 else values * size
             return lambda: values
         limit = self.choice([127, 127, 7])
-        integers, scale = (values * limit / 3).round().clamp(-limit, limit).to(torch.int8), 1 / limit
+        integers, scale = (values * limit / 3).round().clamp(-limit, limit).to(torch.int8), size / limit
         if axis is None or self.random() < 0.3:
             return lambda: decomposed.dequantize_per_tensor(integers, scale, 0, -127, 127, torch.int8)
         scales, zeros = scale * (0.5 + self.constant(shape[:1], dtype).abs()), torch.zeros(shape[0], dtype=torch.int64)
         return lambda: decomposed.dequantize_per_channel(integers, scales, zeros, axis, -127, 127, torch.int8)
 
     def dynamic_quantization(self):
-        if not self.graph.description.quantized or self.random() < 0.7:
+        if not (self.quantization == "dynamic" or (self.quantization == "static" and self.random() < 0.3)):
             return lambda x: x
 
         def quantize(x):
+            if self.graph.is_probing:
+                return x
             scale, zero_point = decomposed.choose_qparams.tensor(x, -128, 127, 2**-12, torch.int8)
             integers = decomposed.quantize_per_tensor.tensor(x, scale, zero_point, -128, 127, torch.int8)
             result = decomposed.dequantize_per_tensor.tensor(integers, scale, zero_point, -128, 127, torch.int8)
-            return self.graph.disturb(result, scale)
+            # XNNPACK chooses a scale for each row, so its roundings are other ones.
+            return self.graph.disturb(result, scale / 2)
+
+        return quantize
+
+    def static_quantization(self, example):
+        if self.quantization != "static" or example.dtype != torch.float32 or not example.numel():
+            return None
+        if self.random() < 0.2:
+            return None
+        low, high = min(example.min().item(), 0), max(example.max().item(), 0.01)
+        dtype, lowest = self.choice([(torch.int8, -128)] * 5 + [(torch.uint8, 0)])
+        scale = 2.0 ** round(math.log2((high - low) / 200)) if self.random() < 0.5 else (high - low) / 255
+        parameters = scale, min(lowest - round(low / scale), lowest + 255), lowest, lowest + 255, dtype
+
+        def quantize(x):
+            # An integer kernel rounds its bias and its multiplier, so it may land on the next step.
+            x = self.graph.disturb(x, scale / 3)
+            return decomposed.dequantize_per_tensor(decomposed.quantize_per_tensor(x, *parameters), *parameters)
 
         return quantize
 
 
 class Graph:
-    def __init__(self, description):
-        self.description = description
+    def __init__(self, description, options):
+        self.description, self.options = description, options
         self.constants, self.steps = {}, []
-        self.noise = None
+        self._noise, self.is_probing = None, False
         self.example = self.inputs()
-        values = self._as_floats(self.example)
+        values = _as_floats(self.example)
         exact = [True] * len(values)
         for name, first, second, seed in description.steps:
-            operands = [max(len(values) - 1 - back, 0) for back in (first, second)]
-            if name in NEEDS_EXACT and not exact[operands[0]]:
+            operation, operands = OPERATIONS[name], [max(len(values) - 1 - back, 0) for back in (first, second)]
+            if operation.needs_exact and not exact[operands[0]]:
                 continue
             draw = Draw(seed, self)
             try:
-                function = OPERATIONS[name](draw, values[operands[0]])
+                function = operation.build(draw, values[operands[0]])
                 result = function(*(values[i] for i in operands))
             except Exception:
                 continue
             if result.numel() > _MOST_ELEMENTS or result.dim() > 7 or not result.isfinite().all() or peak(result) > 1e3:
                 continue
-            quantize = self._static_quantization(draw, result)
-            self.steps.append((function, operands, quantize, name in EXACT))
+            quantize = draw.static_quantization(result)
+            self.steps.append(Step(operation, function, operands, quantize))
             values.append(quantize(result) if quantize else result)
-            exact.append(name in EXACT and not quantize and all(exact[i] for i in operands))
+            exact.append(operation.exact and not quantize and all(exact[i] for i in operands))
 
     def inputs(self, dynamic_size=None):
         """Random inputs. `dynamic_size(input number, axis)` may give an axis another size."""
         generator, tensors = torch.Generator().manual_seed(0), []
         for number, spec in enumerate(self.description.inputs):
             shape = [(dynamic_size and dynamic_size(number, axis)) or size for axis, size in enumerate(spec.shape)]
-            values, dtype = torch.randn(shape, generator=generator), getattr(torch, spec.dtype)
+            values = _blanked(torch.randn(shape, generator=generator) * spec.size, spec.blank)
+            dtype = getattr(torch, spec.dtype)
             values = values if dtype.is_floating_point else values > 0 if dtype == torch.bool else values.abs() * 3
             layout = torch.channels_last if spec.channels_last and len(shape) == 4 else torch.contiguous_format
             tensors.append(values.to(dtype).clone(memory_format=layout))
@@ -154,53 +167,82 @@ class Graph:
         return [dict.fromkeys(spec.dynamic_axes, axis_size) for spec in self.description.inputs]
 
     def __call__(self, *inputs):
-        values = self._as_floats(inputs)
-        for function, operands, quantize, exact in self.steps:
-            result = function(*(values[i] for i in operands))
-            if self.noise and not exact and result.numel():
-                rounding = torch.finfo(
-                    min((x.dtype for x in (result, *map(values.__getitem__, operands))), key=lambda t: t.itemsize)
-                ).eps
-                result = self.disturb(result, 2 * rounding * peak(result))
-            values.append(quantize(result) if quantize else result)
+        return self._outputs(self._values(inputs))
+
+    def disturbed_runs(self, inputs):
+        """Outputs without end, each with errors at every step of the size that a correct lowering may make there."""
+        clean = self._values(inputs)
+        blanks, noise = self._blank_regions(clean), torch.Generator().manual_seed(0)
+        while True:
+            self._noise = noise
+            try:
+                values = self._disturbed_values(clean, blanks)
+            finally:
+                self._noise = None
+            yield self._outputs(values)
+
+    def disturb(self, x, amount, relative=False, bounds=None):
+        """Changes nothing outside a disturbed run."""
+        if not self._noise:
+            return x
+        # Equal values are rounded alike, so a part of the error is common to all, and no sum averages it away.
+        own, common = torch.randn(x.shape, generator=self._noise), torch.randn((), generator=self._noise)
+        moved = x + amount * (own + common / 2) * (x if relative else 1)
+        # A sum that cancels can come out as exactly zero.
+        moved = moved if relative else moved.where(moved.abs() > amount / 2, 0)
+        return (moved.clamp(*bounds) if bounds else moved).to(x.dtype)
+
+    def _values(self, inputs):
+        values = _as_floats(inputs)
+        for step in self.steps:
+            result = step.function(*(values[i] for i in step.operands))
+            values.append(step.quantize(result) if step.quantize else result)
+        return values
+
+    def _outputs(self, values):
         return [values[-1], *(values[max(len(values) - 1 - back, 0)] for back in self.description.outputs)]
 
-    def disturb(self, x, amount):
-        """While `noise` is set, errors of the size that another correct implementation may make."""
-        return x + (amount * torch.randn(x.shape, generator=self.noise)).to(x.dtype) if self.noise else x
+    def _disturbed_values(self, clean, blanks):
+        all_in_half = self.options.precision == "fp16"
+        inputs = clean[: len(self.example)]
+        values = [self.disturb(x, _HALF.eps / 2, relative=True) if all_in_half else x for x in inputs]
+        for step in self.steps:
+            operation = step.operation
+            x, y = ((clean if operation.needs_exact else values)[i] for i in step.operands)
+            result = step.function(x.masked_fill(blanks[step.operands[0]], 0) if operation.magnifies else x, y)
+            if all_in_half or (not operation.exact and torch.float16 in (x.dtype, y.dtype, result.dtype)):
+                result = self.disturb(result, operation.float16_roundings * _HALF.eps * max(peak(result), _HALF.tiny))
+            elif not operation.exact:
+                result = self.disturb(result, operation.float32_roundings * _FLOAT.eps * peak(result))
+            values.append(step.quantize(result) if step.quantize else result)
+        return values
 
-    def allowances(self, inputs):
-        """For each output, how far rounding alone can move it."""
-        expected = self(*inputs)
-        self.noise = torch.Generator().manual_seed(0)
+    def _blank_regions(self, clean):
+        """For each value, the zeros that come from the inputs' zeros alone.
+
+        Every other input is made NaN, which marks all that it reaches. Uneven factors undo what only cancels.
+        """
+        values = [x.where(x == 0, math.nan) for x in clean[: len(self.example)]]
+        self.is_probing, generator = True, torch.Generator().manual_seed(0)
         try:
-            runs = [self(*inputs) for _ in range(6)]
+            for step in self.steps:
+                result = step.function(*((clean if step.operation.needs_exact else values)[i] for i in step.operands))
+                values.append(result * (1 + torch.rand(result.shape, generator=generator) / 50).to(result.dtype))
         finally:
-            self.noise = None
-        drifts = [max(peak(run[i].double() - clean.double()) for run in runs) for i, clean in enumerate(expected)]
-        return [1e-5 * peak(clean) + 3 * drift for clean, drift in zip(expected, drifts, strict=True)]
+            self.is_probing = False
+        return [(probed == 0) & (value == 0) for probed, value in zip(values, clean, strict=True)]
 
-    @staticmethod
-    def _as_floats(inputs):
-        return [x if x.is_floating_point() else x.float() for x in inputs]
 
-    def _static_quantization(self, draw, example):
-        if (
-            not self.description.quantized
-            or example.dtype != torch.float32
-            or not example.numel()
-            or draw.random() < 0.2
-        ):
-            return None
-        low, high = min(example.min().item(), 0), max(example.max().item(), 0.01)
-        dtype, lowest = draw.choice([(torch.int8, -128)] * 5 + [(torch.uint8, 0)])
-        scale = (
-            2.0 ** round(torch.tensor((high - low) / 200).log2().item()) if draw.random() < 0.5 else (high - low) / 255
-        )
-        parameters = scale, min(lowest - round(low / scale), lowest + 255), lowest, lowest + 255, dtype
+def _as_floats(inputs):
+    return [x if x.is_floating_point() else x.float() for x in inputs]
 
-        def quantize(x):
-            result = decomposed.dequantize_per_tensor(decomposed.quantize_per_tensor(x, *parameters), *parameters)
-            return self.disturb(result, scale / 2)
 
-        return quantize
+def _blanked(values, where):
+    if where == "all" or (where and not values.dim()):
+        return torch.zeros_like(values)
+    if where:
+        rows = values.movedim({2: 0, 4: 2}.get(values.dim(), -1), 0)
+        margin = len(rows) // 3
+        rows[len(rows) // 2 if where == "end" else len(rows) - margin :] = 0
+        rows[: margin if where == "borders" else 0] = 0
+    return values

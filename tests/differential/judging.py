@@ -1,33 +1,60 @@
 """Holds random graphs against eager: on both runtimes, in both flows, with the passes on and off."""
 
 import copy
-import zlib
+import dataclasses
+import itertools
+import math
 
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge
 
 from tests.differential.graphs import LARGEST_DYNAMIC, Graph
-from tests.lowering import UNCHECKED, export, load_ours, load_stock, summarize
+from tests.lowering import UNCHECKED, export, load_ours, load_stock, peak, summarize
 from xnnlower import XnnpackPartitioner
 
 _MOST_INPUT_ELEMENTS = 30_000
+# An element may be off by a share of its output's largest, and by a multiple of the most that it moves when disturbed.
+_TOLERANCE, _MARGIN, _DISTURBED_RUNS = 1e-5, 2, 48
 
 
 class NotOurs(Exception):
     """torch or ExecuTorch fails on the graph without us."""
 
 
-def uses_decomposed_flow(description):
-    return zlib.crc32(repr(description.inputs).encode()) % 3 == 0
+class Sample:
+    """One graph's inputs, with eager's outputs and how far each of their elements may be off."""
+
+    def __init__(self, graph, inputs):
+        self.inputs, self.expected = inputs, graph(*inputs)
+        self._runs = itertools.islice(graph.disturbed_runs(inputs), _DISTURBED_RUNS)
+        self._drifts = [torch.zeros(output.shape) for output in self.expected]
+
+    def check(self, results):
+        for number, (result, expected) in enumerate(zip(results, self.expected, strict=True)):
+            assert (result.shape, result.dtype) == (expected.shape, expected.dtype), f"output {number}"
+            errors, least = _distance(result, expected), _TOLERANCE * peak(expected)
+            # The allowance only grows with more runs, so most results need few of them or none.
+            while (wrong := errors > (allowed := least + _MARGIN * self._drifts[number])).any():
+                worst = (errors / allowed).argmax()
+                assert self._run_again(), (
+                    f"output {number} is not close in {wrong.sum()} of {wrong.numel()} elements: one is "
+                    f"{result.flatten()[worst]:.7g} for {expected.flatten()[worst]:.7g}, "
+                    f"and may be off by {allowed.flatten()[worst]:.3g}. The largest is {peak(expected):.3g}."
+                )
+
+    def _run_again(self):
+        if (outputs := next(self._runs, None)) is not None:
+            drifts = map(_distance, outputs, self.expected)
+            self._drifts = list(map(torch.maximum, self._drifts, drifts))
+        return outputs is not None
 
 
-def is_dynamic(description):
-    return any(spec.dynamic_axes for spec in description.inputs)
+def _distance(result, expected):
+    return (result.float() - expected.float()).abs().nan_to_num(math.inf, math.inf)
 
 
-def _exported(descriptions):
-    """Several graphs share one export, since most of its cost is fixed."""
-    graphs = [Graph(description) for description in descriptions]
+def _exported(batch):
+    graphs = [Graph(description, batch.options) for description in batch.descriptions]
 
     def together(*inputs):
         remaining = iter(inputs)
@@ -38,49 +65,72 @@ def _exported(descriptions):
         program = export(together, example, [axes for graph in graphs for axes in graph.dynamic_shapes()])
     except Exception as error:
         raise NotOurs from error
-    return program, graphs, [[graph.example for graph in graphs], *_other_sizes(program, graphs)]
+    return program, [[Sample(graph, graph.example) for graph in graphs], *_other_sizes(program, graphs)]
 
 
-def run_without_delegates(descriptions):
-    _blame_executorch(*_exported(descriptions))
+def run_without_delegates(batch):
+    """Raises NotOurs if that fails too. Complex numbers are ours to lower, so they are left out."""
+
+    def real(description):
+        steps = [("unchanged", *step[1:]) if step[0] == "spectrum" else step for step in description.steps]
+        return dataclasses.replace(description, steps=tuple(steps))
+
+    program, calls = _exported(batch.of(*map(real, batch.descriptions)))
+    try:
+        _compare(load_stock(_to_edge(program).to_executorch().buffer), calls)
+    except Exception as error:
+        raise NotOurs from error
 
 
-def judge(descriptions):
-    """Raises on a fault."""
-    program, graphs, samples = _exported(descriptions)
+def judge(batch):
+    """Raises on a fault. In a batch of several graphs, that may still be one of ExecuTorch's."""
+    options = dataclasses.asdict(batch.options)
+    is_preserving, is_alone = options.pop("flow") == "transform", len(batch.descriptions) == 1
+    settings = (True, False) if options.pop("also_without_passes") else (True,)
+    program, calls = _exported(batch)
+    try:
+        edge = _to_edge(program, XnnpackPartitioner(**options) if is_preserving else None)
+    except Exception as error:
+        if is_alone and not _raised_by_us(error):
+            run_without_delegates(batch)
+        raise
+    types = [node.meta["val"].dtype for node in edge.exported_program().graph.output_node().args[0]]
+    if types != [output.dtype for sample in calls[0] for output in sample.expected]:
+        raise NotOurs("ExecuTorch promotes a 0-d float16 tensor that meets a scalar")
     partly = True
     try:
-        edge = _to_edge(program, preserving=not uses_decomposed_flow(descriptions[0]))
-    except Exception:
-        _blame_executorch(program, graphs, samples)
-        raise
-    if [node.meta["val"].dtype for node in edge.exported_program().graph.output_node().args[0]] != [
-        output.dtype for graph in graphs for output in graph(*graph.example)
-    ]:
-        raise NotOurs("ExecuTorch promotes a 0-d float16 tensor that meets a scalar")
-    try:
-        for optimize in (True, False):
-            lowered = summarize(copy.deepcopy(edge).to_backend(XnnpackPartitioner(optimize=optimize)))
+        for optimize in settings:
+            lowered = summarize(copy.deepcopy(edge).to_backend(XnnpackPartitioner(optimize=optimize, **options)))
             partly = bool(lowered.outside) or not lowered.graphs
-            _compare(load_stock(lowered.pte), graphs, samples)
+            _compare(load_stock(lowered.pte), calls)
             if not partly:
-                _compare(load_ours(lowered.pte), graphs, samples)
+                _compare(load_ours(lowered.pte), calls)
     except Exception as error:
-        _blame_decomposition(edge, graphs, samples)
-        if partly and not _raised_by_us(error):
-            if "error 0x12" in str(error) and _mixes_dim_orders(edge):
-                raise NotOurs("ExecuTorch's own kernels want one dim order for their input and output") from error
-            _blame_executorch(program, graphs, samples)
+        if is_alone and not _raised_by_us(error):
+            _blame_others(batch, edge, calls, error, partly)
         raise
 
 
-def _to_edge(program, preserving):
+def _to_edge(program, partitioner=None):
     """What either flow shows the partitioner, made once so that it can be lowered twice."""
     preserved = []
-    if preserving:
-        program = XnnpackPartitioner().transform_for_pre_decomposition(program)
-        preserved, _ = XnnpackPartitioner().ops_to_not_decompose(program)
+    if partitioner:
+        program = partitioner.transform_for_pre_decomposition(program)
+        preserved, _ = partitioner.ops_to_not_decompose(program)
     return to_edge(program, compile_config=EdgeCompileConfig(**UNCHECKED, preserve_ops=preserved))
+
+
+def _blame_others(batch, edge, calls, error, partly):
+    try:
+        _compare(edge.exported_program().module(), calls)
+    except AssertionError as own:
+        # torch's decompositions are not always true to eager, as for resizing by a factor that keeps the size.
+        if not any(name == "spectrum" for name, *_ in batch.descriptions[0].steps):
+            raise NotOurs from own
+    if partly:
+        if "error 0x12" in str(error) and _mixes_dim_orders(edge):
+            raise NotOurs("ExecuTorch's own kernels want one dim order for their input and output") from error
+        run_without_delegates(batch)
 
 
 def _mixes_dim_orders(edge):
@@ -98,21 +148,6 @@ def _raised_by_us(error):
     return False
 
 
-def _blame_decomposition(edge, graphs, samples):
-    """torch's decompositions are not always true to eager, as for resizing by a factor that keeps the size."""
-    try:
-        _compare(edge.exported_program().module(), graphs, samples)
-    except AssertionError as error:
-        raise NotOurs from error
-
-
-def _blame_executorch(program, graphs, samples):
-    try:
-        _compare(load_stock(_to_edge(program, preserving=False).to_executorch().buffer), graphs, samples)
-    except Exception as error:
-        raise NotOurs from error
-
-
 def _other_sizes(program, graphs):
     """Inputs at both bounds and between them, where the program's guards allow."""
     names = program.graph_signature.user_inputs
@@ -121,18 +156,19 @@ def _other_sizes(program, graphs):
         return
     guarded = program.module()
     for wanted in (2, 11, 41, LARGEST_DYNAMIC):
-        remaining, sample = iter(fakes), []
+        remaining, inputs = iter(fakes), []
         for graph in graphs:
             own = [next(remaining) for _ in graph.example]
-            sample.append(graph.inputs(lambda i, axis, own=own, wanted=wanted: _nearest(own[i].shape[axis], wanted)))
-        if sum(x.numel() for inputs in sample for x in inputs) > _MOST_INPUT_ELEMENTS:
+            inputs.append(graph.inputs(lambda i, axis, own=own, wanted=wanted: _nearest(own[i].shape[axis], wanted)))
+        if any(sum(x.numel() for x in each) > _MOST_INPUT_ELEMENTS for each in inputs):
             continue
         try:
-            guarded(*(x for inputs in sample for x in inputs))
-            if all(y.isfinite().all() for graph, inputs in zip(graphs, sample, strict=True) for y in graph(*inputs)):
-                yield sample
+            guarded(*itertools.chain(*inputs))
+            call = list(map(Sample, graphs, inputs))
         except (RuntimeError, AssertionError, ValueError, IndexError):
             continue
+        if all(output.isfinite().all() for sample in call for output in sample.expected):
+            yield call
 
 
 def _nearest(size, wanted):
@@ -142,9 +178,9 @@ def _nearest(size, wanted):
     return int(min(max(wanted, bounds.lower), bounds.upper))
 
 
-def _compare(run, graphs, samples):
-    for sample in samples:
-        results = iter(run(*(x for inputs in sample for x in inputs)))
-        for graph, inputs in zip(graphs, sample, strict=True):
-            for expected, allowed in zip(graph(*inputs), graph.allowances(inputs), strict=True):
-                torch.testing.assert_close(next(results), expected, rtol=0, atol=allowed)
+def _compare(run, calls):
+    """A call has one sample for each graph."""
+    for call in calls:
+        results = iter(run(*(x for sample in call for x in sample.inputs)))
+        for sample in call:
+            sample.check([next(results) for _ in sample.expected])

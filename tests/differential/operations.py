@@ -4,23 +4,31 @@ Each takes a `Draw` and the example of its first operand, and returns a function
 rejects is skipped, so most need not check that their draw fits.
 """
 
+import dataclasses
 import math
+from collections.abc import Callable
 
 import torch
 from torch.nn import functional as F
 
 decomposed = torch.ops.quantized_decomposed
 OPERATIONS = {}
-EXACT = set()  # These only move or pick elements.
-NEEDS_EXACT = set()  # These jump, so a rounding difference in their operand would look like a fault.
 
 
-def operation(exact=False, needs_exact=False):
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    build: Callable
+    exact: bool = False  # It only moves or picks elements.
+    needs_exact: bool = False  # It jumps, so a rounding difference in its operand would look like a fault.
+    magnifies: bool = False  # It is steep at zero, so the zeros of a blank region must reach it as zeros.
+    # How far a correct result may be off, in roundings of its largest element.
+    float32_roundings: float = 4
+    float16_roundings: float = 1
+
+
+def operation(**facts):
     def register(function):
-        OPERATIONS[function.__name__] = function
-        for flag, names in ((exact, EXACT), (needs_exact, NEEDS_EXACT)):
-            if flag:
-                names.add(function.__name__)
+        OPERATIONS[function.__name__] = Operation(function, **facts)
         return function
 
     return register
@@ -256,7 +264,7 @@ def pooling(draw, x):
     return lambda x, y: getattr(F, f"{kind}_pool{count}d")(x, kernel, **options)
 
 
-@operation()
+@operation(float16_roundings=2)
 def convolution(draw, x):
     count, channels, transposed = x.dim() - 2, x.shape[1], draw.random() < 0.2
     groups = draw.choice([1, 1, channels, math.gcd(channels, 2)])
@@ -281,7 +289,7 @@ def convolution(draw, x):
     return lambda x, y: activation(function(quantize(x), weight(), bias, **options))
 
 
-@operation()
+@operation(float16_roundings=2)
 def linear(draw, x):
     outputs = draw.choice([1, 3, 4, 8, x.shape[-1]])
     weight = draw.weight((outputs, x.shape[-1]), x.dtype, axis=0)
@@ -289,7 +297,7 @@ def linear(draw, x):
     return draw.choice([lambda x, y: F.linear(quantize(x), weight(), bias), lambda x, y: x @ weight().T])
 
 
-@operation()
+@operation(float16_roundings=2)
 def matmul(draw, x):
     left = draw.constant([*[size if draw.random() < 0.5 else 1 for size in x.shape[:-2]], 3, x.shape[-2]], x.dtype)
     return draw.choice([
@@ -314,7 +322,7 @@ def cast(draw, x):
     return lambda x, y: x.to(dtype)
 
 
-@operation()
+@operation(float16_roundings=2)
 def wide_depthwise(draw, x):
     """Along any axis, so that it often meets a dynamic one."""
     axis, taps, stride = draw.axis(x), draw.choice([27, 31, 55]), draw.choice([1, 1, 2])
@@ -403,7 +411,7 @@ def integers(draw, x):
     return lambda x, y: work(make(x)).to(x.dtype)
 
 
-@operation()
+@operation(float16_roundings=2)
 def normalized_image(draw, x):
     mean, deviation = draw.constant([x.shape[1], 1, 1], x.dtype), draw.constant([x.shape[1], 1, 1], x.dtype).abs() + 0.5
     weight, size = draw.constant([3, x.shape[1], 3, 3], x.dtype), (draw.randint(4, 20), draw.randint(12, 20))
@@ -414,6 +422,108 @@ def normalized_image(draw, x):
 def sampling(draw, x):
     options = {"padding_mode": draw.choice(["zeros", "border"]), "align_corners": draw.random() < 0.5}
     return lambda x, y: F.grid_sample(x, torch.stack([x[:, 0], -x[:, -1]], -1), **options)
+
+
+@operation(exact=True)
+def unchanged(draw, x):
+    """In a quantized graph, it makes the next step read integers."""
+    return lambda x, y: x
+
+
+# Winograd's transforms multiply the rounding errors.
+@operation(float32_roundings=32, float16_roundings=3)
+def heavy_convolution(draw, x):
+    """With enough products that its other lowerings are ranked."""
+    count, channels, outputs = x.dim() - 2, x.shape[1], draw.choice([16, 16, 24, 32, 32, 20])
+    kernel = draw.choice([(3, 3)] * 8 + [(1, 3), (3, 1), (1, 1), (5, 5), (2, 2)])[:count]
+    weight = draw.weight((outputs, channels, *kernel), x.dtype, axis=0, size=(channels * math.prod(kernel)) ** -0.5)
+    bias = draw.constant([outputs], x.dtype) if draw.random() < 0.4 else None
+    stride = draw.choice([1, 2] if channels < 8 else [1] * 7 + [2])
+    padding = draw.choice([[k // 2 for k in kernel]] * 3 + [0])
+    function, quantize = getattr(F, f"conv{count}d"), draw.dynamic_quantization()
+    activation = draw.choice([F.relu, F.relu6, F.silu, *[lambda x: x] * 3])
+    return lambda x, y: activation(function(quantize(x), weight(), bias, stride, padding))
+
+
+@operation(float32_roundings=8, float16_roundings=2)
+def heavy_linear(draw, x):
+    outputs, gain = draw.choice([24, 32, 40, 64]), draw.choice([1, 1, 3])
+    weight = draw.weight((outputs, x.shape[-1]), x.dtype, axis=0, size=gain * x.shape[-1] ** -0.5)
+    bias, quantize = draw.constant([outputs], x.dtype) if draw.random() < 0.6 else None, draw.dynamic_quantization()
+    return lambda x, y: F.linear(quantize(x), weight(), bias)
+
+
+@operation(magnifies=True)
+def steep_at_zero(draw, x):
+    axis, small = draw.choice([min(1, x.dim() - 1), -1, draw.axis(x)]), draw.choice([1e-12, 1e-8, 1e-5])
+    function = draw.choice([
+        lambda x: F.normalize(x, dim=axis),
+        lambda x: F.layer_norm(x.movedim(axis, -1), [x.shape[axis]], eps=small),
+        lambda x: x * (x.square().mean(axis, keepdim=True) + small).rsqrt(),
+        lambda x: (x.square().sum(axis) + small).log(),
+        lambda x: (x.abs() + small).log(),
+        lambda x: x.abs().clamp(min=small).log10(),
+        lambda x: x.abs().sqrt(),
+        lambda x: x.abs() ** 0.3,
+        lambda x: x / (x.abs() + small),
+        lambda x: x / (x.abs().amax(axis, keepdim=True) + small),
+        *(torch.floor, torch.ceil, torch.sign, lambda x: (x > 0).float()),
+    ])  # fmt: skip
+    return lambda x, y: function(x.float())
+
+
+@operation()
+def steep_at_a_bound(draw, x):
+    """What these read may be off by a rounding of float32, but not by one of float16, and never past its bounds."""
+    axis = draw.choice([-1, draw.axis(x)])
+    share = draw.choice([torch.sigmoid, lambda x: x.softmax(axis)])
+    wave = draw.choice([torch.sin, torch.cos, torch.tanh, lambda x: (x / 50).cos()])
+    of_share = draw.choice([
+        lambda p: (p + 1e-8).log(),
+        lambda p: (p.clamp(min=1e-5) / (1 - p).clamp(min=1e-5)).log(),
+        lambda p: (p + 1e-8).rsqrt() / 100,
+        lambda p: (1 - p).sqrt(),
+    ])  # fmt: skip
+    of_wave = draw.choice([torch.asin, torch.acos, lambda y: (1 - y.square()).sqrt(), lambda y: (1 - y).sqrt()])
+
+    def read_share(x, y):
+        p = share(x.float())
+        return of_share(draw.graph.disturb(p, 1e-6, relative=True, bounds=(0, 1)))
+
+    def read_wave(x, y):
+        return of_wave(draw.graph.disturb(wave(x.float()), 1e-6, bounds=(-1, 1)))
+
+    return draw.choice([read_share, read_share, read_wave])
+
+
+@operation(needs_exact=True)
+def saturated(draw, x):
+    function = draw.choice([torch.sigmoid, torch.tanh, lambda x: F.silu(x.clamp(max=1)), lambda x: F.elu(-x.abs())])
+    factor = draw.choice([1e4, 1e12, 1e30])
+    return lambda x, y: function(x.float() * factor)
+
+
+@operation(float32_roundings=16, float16_roundings=2)
+def spectrum(draw, x):
+    """ExecuTorch has few kernels for complex numbers, so they must be respelled before it decomposes them."""
+    if draw.graph.options.flow != "transform" or draw.graph.description.is_dynamic:
+        raise ValueError("complex numbers need the transforming flow and a static length")
+    length = x.shape[-1]
+    bins = length // 2 + 1
+    kept, mask = draw.randint(1, bins), draw.constant([bins], torch.float32) > 0
+
+    def assign(z):
+        z = z.clone()
+        z[..., kept:] = 0
+        return z
+
+    edit = draw.choice([
+        *(assign, lambda z: z * z / length, lambda z: z * z.abs().sigmoid(), lambda z: z.conj() * 0.5),
+        lambda z: torch.where(mask, z, 0),
+        lambda z: z.masked_fill(mask, 0),
+        lambda z: F.pad(z[..., :kept], (0, bins - kept)),
+    ])  # fmt: skip
+    return lambda x, y: torch.fft.irfft(edit(torch.fft.rfft(x.float())), length)
 
 
 @operation()

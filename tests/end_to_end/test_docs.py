@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_operator_table_is_current():
-    assert (ROOT / "docs/operators.md").read_text() == table.markdown(), "run: make docs"
+    assert (ROOT / "docs/operators.md").read_text().partition("| --- |\n")[2] == table.markdown(), "run: make docs"
 
 
 def test_public_names_are_listed():

@@ -69,9 +69,9 @@ def test_one_branch_does_not_overwrite_the_result_of_another(flow):
     assert ("aten.tanh.default" in lowered.outside) == (flow == "to_backend")
 
 
-def test_a_buffer_that_a_branch_multiplies_by_stays_an_input():
+def test_a_branch_packs_a_buffer_that_no_method_writes():
     def model(m, x):
         return torch.cond(x.sum() > 0, lambda y: y @ m.cache, lambda y: y.tanh(), [x])
 
     lowered = check(frozen(model, cache=torch.randn(4, 4)), torch.rand(2, 4), outside=["cond"], delegates=3)
-    assert lowered.ops["BatchMatrixMultiply"] == 1
+    assert lowered.ops["FullyConnected"] and not lowered.ops["BatchMatrixMultiply"]

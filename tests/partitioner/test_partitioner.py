@@ -141,7 +141,8 @@ for name in sys.argv[1:]:
     if list(modules) == ["xnnlower"]:
         assert "executorch.backends.xnnpack" not in sys.modules and logging.root.handlers == handlers
 torch.manual_seed(0)
-program = torch.export.export(torch.nn.TransformerEncoderLayer(8, 2, 8).eval(), (torch.ones(3, 1, 8),))
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 8))
+program = torch.export.export(model, (torch.ones(3, 1, 8),))
 for name in sorted(modules):
     edge = to_edge_transform_and_lower(program, partitioner=[modules[name]()])
     calls = str(edge.exported_program().graph).count("executorch_call_delegate](")
