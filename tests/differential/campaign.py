@@ -96,7 +96,7 @@ def verdicts(batch, verdict):
         return [(batch, result, details)]
     halves = batch.of(*batch.descriptions[: count // 2]), batch.of(*batch.descriptions[count // 2 :])
     parts = [each for half in halves for each in verdicts(half, verdict)]
-    fails_only_together = all(each[1] == "right" for each in parts)
+    fails_only_together = result == "fault" and all(each[1] == "right" for each in parts)
     return [(batch, result, details)] if fails_only_together else parts
 
 

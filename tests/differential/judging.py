@@ -97,15 +97,18 @@ def judge(batch):
     types = [node.meta["val"].dtype for node in edge.exported_program().graph.output_node().args[0]]
     if types != [output.dtype for sample in calls[0] for output in sample.expected]:
         raise NotOurs("ExecuTorch promotes a 0-d float16 tensor that meets a scalar")
-    partly = True
+    partly, outside = True, []
     try:
         for optimize in settings:
             lowered = summarize(copy.deepcopy(edge).to_backend(XnnpackPartitioner(optimize=optimize, **options)))
-            partly = bool(lowered.outside) or not lowered.graphs
+            partly, outside = bool(lowered.outside) or not lowered.graphs, lowered.outside
             _compare(load_stock(lowered.pte), calls)
             if not partly:
                 _compare(load_ours(lowered.pte), calls)
     except Exception as error:
+        # A test for NaN in one graph leaves another's sampling outside, so this may not show in either alone.
+        if "error 0x12" in str(error) and "aten.grid_sampler_2d.default" in outside and _samples_channels_last(edge):
+            raise NotOurs("ExecuTorch's own grid_sample refuses channels_last") from error
         if is_alone and not _raised_by_us(error):
             _blame_others(batch, edge, calls, error, partly)
         raise
@@ -137,6 +140,11 @@ def _mixes_dim_orders(edge):
     calls = (node for node in edge.exported_program().graph.nodes if node.op == "call_function")
     nodes = (node for node in calls if "cumsum" in node.name or ("slice" in node.name and 0 in node.meta["val"].shape))
     return any(node.meta["val"].stride() != node.args[0].meta["val"].stride() for node in nodes)
+
+
+def _samples_channels_last(edge):
+    nodes = (node for node in edge.exported_program().graph.nodes if "grid_sampler" in node.name)
+    return any(not source.meta["val"].is_contiguous() for node in nodes for source in node.all_input_nodes)
 
 
 def _raised_by_us(error):

@@ -9,6 +9,7 @@ from xnnlower import tools
 from xnnlower.hub.decoders import exporting, sessions
 from xnnlower.hub.texts import held_out_text
 from xnnlower.judging.logits import piece_ends
+from xnnlower.quantization.rounding import operators
 
 pytestmark = pytest.mark.usefixtures("shared_child")
 PRETRAINED = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.13, "openai-community/gpt2": 0.05}  # With the most divergence.
@@ -33,7 +34,7 @@ def test_family_in_float32(family, tmp_path):
     # To the context's very end, in whole chunks and in small pieces. A window's cache wraps around on the way.
     tokens = torch.randint(256, (512,))
     for ends in ([128, 256, 384, 512], piece_ends(512, 10)):
-        got = torch.from_numpy(sessions.logits_after(report.path, tokens.tolist(), ends))
+        got = torch.from_numpy(sessions.logits_after(report.path, tokens.tolist(), ends))[:, : model.config.vocab_size]
         torch.testing.assert_close(got, model(tokens[None]).logits[0, [end - 1 for end in ends]], atol=1e-3, rtol=0)
 
 
@@ -54,7 +55,8 @@ def test_family_quantized(family, quantize, options, most, tmp_path):
 
 def test_one_wrong_scale_keeps_the_file_from_being_written(xnnlower, tmp_path, monkeypatch):
     def lower_with_fault(module, *arguments):
-        next(scales for name, scales in module.named_buffers() if name.endswith("scales")).mul_(1.2)
+        weight = next(node for node in module.graph.nodes if node.target is operators.real_channels)
+        module.get_buffer(weight.args[1].target).mul_(1.2)
         return lower_decoder(module, *arguments)
 
     lower_decoder = exporting.lower_decoder
@@ -72,8 +74,8 @@ def test_pretrained_in_float32(name, tmp_path):
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_in_int4(name, xnnlower):
     assert xnnlower("llm", name, "-o", "model.pte", "--json").json["closeness"]["divergence"] < PRETRAINED[name]
-    days = xnnlower("generate", "model.pte", "Monday, Tuesday, Wednesday,", "--raw", "--max-tokens", 3).stdout
-    assert days.startswith(" Thursday")
+    days = xnnlower("generate", "model.pte", "Monday, Tuesday, Wednesday, Thursday,", "--raw", "--max-tokens", 3).stdout
+    assert days.startswith(" Friday")
 
 
 def test_a_ruined_model_and_an_old_cpu_are_warned_of(xnnlower, tmp_path):
