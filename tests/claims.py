@@ -17,8 +17,8 @@ _ROUNDED_ONCE = {*_PICKING, *BINARY, *WEIGHTED, Op.BatchMatrixMultiply}
 _ROUNDED_ONCE |= {Op.Abs, Op.Square, Op.LeakyReLU, Op.Floor, Op.Ceiling}
 _AVERAGES = {Op.AvgPooling2d, Op.GlobalAvgPooling2d}
 _TAME = {*_ROUNDED_ONCE, *_AVERAGES} - {Op.Floor, Op.Ceiling}
-# Zeros are added and ones multiplied where a size varies.
-_MOVING = {*_PICKING, Op.Add, Op.Multiply, Op.BatchMatrixMultiply}
+# Where a size varies, zeros are added, and a mask of zeros and ones is worked out and multiplied.
+_MOVING = {*_PICKING, Op.Add, Op.Subtract, Op.PReLU, Op.Multiply, Op.BatchMatrixMultiply}
 
 
 class _Earlier:
