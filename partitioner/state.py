@@ -5,6 +5,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from xnnlower.backend.insides import methods_being_lowered
+from xnnlower.backend.reading.constants import stored_tensors
 
 
 def shared_state(program: ExportedProgram, traces: bool = False) -> set[fx.Node]:
@@ -17,6 +18,5 @@ def shared_state(program: ExportedProgram, traces: bool = False) -> set[fx.Node]
     if traces and len(methods) > 1:
         methods = [method.run_decompositions({}) for method in methods if buffers & set(method.graph_signature.buffers)]
     specs = (spec for method in methods for spec in method.graph_signature.output_specs)
-    written = {spec.target for spec in specs if spec.kind is not OutputKind.USER_OUTPUT} - {None}
-    names = {spec.arg.name for spec in program.graph_signature.input_specs if spec.target in written}
-    return {node for node in program.graph.find_nodes(op="placeholder") if node.name in names}
+    written = {spec.target for spec in specs if spec.kind is not OutputKind.USER_OUTPUT}
+    return {node for node, name, _ in stored_tensors(program) if name in written}

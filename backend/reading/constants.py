@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from xnnlower.backend.reading.bodies import with_bodies
@@ -23,7 +23,6 @@ aten = torch.ops.aten
 EXTERNAL_TAG = "delegate_constant_tag"
 LOOKED_UP = "xnnlower_looked_up"  # The file stores it for a lookup anyway, so folding into it would store it twice.
 
-_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _PURE_NAMESPACES = ("aten", "prims", "dim_order_ops", "quantized_decomposed", "torchao")
 # As views, these neither copy weights nor fill out a broadcast.
 _AS_VIEWS = {
@@ -38,17 +37,10 @@ class Constants:
     def __init__(self, program: ExportedProgram, excluded: Container[fx.Node] = ()) -> None:
         signature = program.graph_signature
         changing = {spec.target for spec in signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT}
-        tensors = {**program.constants, **program.state_dict}
-        stored = {
-            spec.arg.name: tensors[spec.target]
-            for spec in signature.input_specs
-            if spec.kind in _STORED and spec.target is not None and spec.target not in changing
-        }
         self._values: dict[fx.Node, Any] = {}
         self._nodes: set[fx.Node] = set()
         self._parameters = {node for node in program.graph.nodes if node.name in signature.inputs_to_parameters}
-        placeholders = program.graph.find_nodes(op="placeholder")
-        given = {x: stored[x.name] for x in placeholders if x.name in stored and x not in excluded}
+        given = {x: tensor for x, name, tensor in stored_tensors(program) if name not in changing and x not in excluded}
         for module in with_bodies(program.graph_module):
             self.extend(module.graph, given)
 
@@ -117,6 +109,15 @@ class Constants:
                 found |= fresh
                 pending += fresh
         return sorted(found)
+
+
+def stored_tensors(program: ExportedProgram) -> Iterator[tuple[fx.Node, str, torch.Tensor]]:
+    """Each parameter, buffer and constant: its placeholder, its name and its value."""
+    tensors = {**program.constants, **program.state_dict}
+    names = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    for node in program.graph.find_nodes(op="placeholder"):
+        if (name := names.get(node.name)) and isinstance(tensor := tensors.get(name), torch.Tensor):
+            yield node, name, tensor
 
 
 def marks_of(node: fx.Node) -> Mapping[str, Any]:

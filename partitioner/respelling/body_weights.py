@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from xnnlower.backend.operators.registry import Trait, has_trait
 from xnnlower.backend.reading.bodies import DELEGABLE, bodies_of, passed_on
-from xnnlower.backend.reading.constants import Constants
+from xnnlower.backend.reading.constants import Constants, stored_tensors
 from xnnlower.backend.reading.stand_ins import STORED_WEIGHT, naming
 from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import calls_in, lowers_alone
@@ -23,17 +23,12 @@ _LAYERS = Trait.WEIGHTED | Trait.NOISY
 
 
 def is_needed(program: ExportedProgram, policy: Policy) -> bool:
-    signature = program.graph_signature
-    stores_tensors = len(signature.input_specs) > len(signature.user_inputs)
-    return stores_tensors and any(node.target in DELEGABLE for node in calls_in(program))
+    return any(stored_tensors(program)) and any(node.target in DELEGABLE for node in calls_in(program))
 
 
 def edit(program: ExportedProgram, policy: Policy) -> bool:
-    constants, tensors = policy.constants(program), {**program.constants, **program.state_dict}
-    targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs if spec.target}
-    state = shared_state(program, traces=True)
-    fixed = (x for x in program.graph.find_nodes(op="placeholder") if x in constants and x not in state)
-    stored = {x: tensors[targets[x.name]] for x in fixed}
+    constants, state = policy.constants(program), shared_state(program, traces=True)
+    stored = {x: tensor for x, _, tensor in stored_tensors(program) if x in constants and x not in state}
     return _move_into_bodies(program.graph_module, stored, constants, policy)
 
 

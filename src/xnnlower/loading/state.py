@@ -1,35 +1,30 @@
 """The buffers that a model writes to, and that its methods share."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 from xnnlower.backend.reading.calls import is_item, target_of
+from xnnlower.backend.reading.constants import stored_tensors
 from xnnlower.support.errors import ToolError
 
 
 def written_buffers(program: ExportedProgram) -> set[str]:
     """Those that a decomposed program returns, and those that any other changes in place, also through a view."""
-    signature = program.graph_signature
-    written = set(signature.buffers_to_mutate.values())
-    for node in program.graph.find_nodes(op="placeholder"):
-        if node.name in signature.inputs_to_buffers and any(_writers(node)):
-            written.add(signature.inputs_to_buffers[node.name])
-    return written
+    in_place = {name for node, name, _ in _buffers(program) if any(_writers(node))}
+    return {*program.graph_signature.buffers_to_mutate.values(), *in_place}
 
 
-def first_values(programs: Iterable[ExportedProgram], buffers: Collection[str]) -> dict[str, torch.Tensor]:
-    values: dict[str, torch.Tensor] = {}
-    for program in programs:
-        tensors, names = {**program.constants, **program.state_dict}, program.graph_signature.inputs_to_buffers
-        used = (node.name for node in program.graph.find_nodes(op="placeholder") if node.users)
-        # A method of another module may have an idle buffer of the same name.
-        for name in (*map(names.get, used), *program.graph_signature.buffers_to_mutate.values()):
-            if name in buffers:
-                values.setdefault(name, tensors[name].detach())
-    return values
+def first_values(programs: Sequence[ExportedProgram], buffers: Collection[str]) -> dict[str, torch.Tensor]:
+    return {name: x.detach() for program in reversed(programs) for _, name, x in _buffers(program) if name in buffers}
+
+
+def _buffers(program: ExportedProgram) -> list[tuple[fx.Node, str, torch.Tensor]]:
+    """Those that it uses. A method of another module may have an idle buffer of the same name."""
+    buffers, written = set(program.graph_signature.buffers), program.graph_signature.buffers_to_mutate.values()
+    return [(x, name, value) for x, name, value in stored_tensors(program) if name in (buffers if x.users else written)]
 
 
 def _writers(value: fx.Node) -> Iterator[fx.Node]:
@@ -57,11 +52,8 @@ def shared_buffers(programs: Mapping[str, ExportedProgram]) -> list[str]:
     written = {name for program in programs.values() for name in written_buffers(program)}
     holders: dict[str, list[tuple[str, torch.Tensor]]] = {}
     for method, program in programs.items():
-        tensors, names = {**program.constants, **program.state_dict}, program.graph_signature.inputs_to_buffers
-        written_here = program.graph_signature.buffers_to_mutate.values()
-        for node in program.graph.find_nodes(op="placeholder"):
-            if node.name in names and (node.users or names[node.name] in written_here):
-                holders.setdefault(names[node.name], []).append((method, tensors[names[node.name]]))
+        for _, name, tensor in _buffers(program):
+            holders.setdefault(name, []).append((method, tensor))
     for name in sorted(written & holders.keys()):
         method, tensor = holders[name][0]
         for other_name, (other_method, other) in ((key, held) for key, each in holders.items() for held in each):

@@ -8,7 +8,7 @@ from typing import Any
 from rich.filesize import decimal as file_size
 from torch.export import ExportedProgram
 
-from xnnlower.backend.reading.calls import tensors_of
+from xnnlower.backend.reading.constants import stored_tensors
 from xnnlower.backend.target import Target
 from xnnlower.loading.models import Model
 from xnnlower.loading.programs import flat_module, is_quantized, last_outputs
@@ -111,9 +111,7 @@ def float_results(program: ExportedProgram, samples: Samples) -> Results:
 
 def _reads_matrix(program: ExportedProgram) -> bool:
     written = written_buffers(program)
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    stored = (node for node, spec in pairs if spec.target is not None and spec.target not in written and node.users)
-    return any(tensor.dim() > 1 for node in stored for tensor in tensors_of(node))
+    return any(x.dim() > 1 for node, name, x in stored_tensors(program) if node.users and name not in written)
 
 
 def _note_doubts(request: Request, data: Mapping[str, Data], target: Target, notes: list[str]) -> None:
