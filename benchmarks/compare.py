@@ -1,8 +1,8 @@
-"""Stock ExecuTorch, xnnlower, ONNX Runtime and OpenVINO on the same models, and counts on emulated Arm. Linux only.
+"""Stock ExecuTorch, xnnlower, ONNX Runtime, OpenVINO and LiteRT side by side, and counts on emulated Arm. Linux only.
 
-python -m benchmarks.compare [--steps lower arm time] [--models resnet18 ...] [--output FOLDER]
+python -m benchmarks.compare [--steps lower arm time] [--models resnet18 ...] [--without xnnlower] [--output FOLDER]
 
-`lower` and `arm` can share the machine. `time` tunes and times, and needs it alone. Files and figures stay in the
+`lower` and `arm` can share the machine. `time` needs it alone. Files and figures stay in the
 folder, and the report covers all that it holds. Delete a file to have it made again.
 """
 
@@ -27,23 +27,25 @@ from xnnlower.support.errors import one_line
 
 # Entrant -> its engine, and the kind of its file.
 ENTRANTS = {
-    **{name: ("executorch", name) for name in ("stock", "xnnlower", "host", "tuned")},
+    **{name: ("executorch", name) for name in ("stock", "xnnlower", "host")},
     **{name: (name, "onnx") for name in ("onnxruntime", "openvino")},
+    "litert": ("ai_edge_litert.interpreter", "tflite"),
 }
 _TOLERANCE = 1e-3
 
 
-def lower(files: Files) -> list[dict]:
+def lower(files: Files, entrants: dict) -> list[dict]:
     rows = []
-    for kind in ("stock", "xnnlower", "host", "onnx"):
+    files.arrays()
+    for kind in dict.fromkeys(kind for _, kind in entrants.values()):
         path, seconds = files.get(kind)
         rows.append({"entrant": kind, "lower_s": seconds, "file_mb": path.stat().st_size / 2**20})
-        if kind != "onnx":
+        if path.suffix == ".pte":
             rows[-1] |= {f"{loader}_mb": peak / 2**20 for loader, peak in load_peaks(path).items()}
     return rows
 
 
-def arm(files: Files) -> list[dict]:
+def arm(files: Files, entrants: dict) -> list[dict]:
     (inputs, expected), runner = files.arrays(), emulator(CPUS["armv8.2"])
     rows = []
     for kind in report.ARM_ENTRANTS:
@@ -58,15 +60,14 @@ def arm(files: Files) -> list[dict]:
     return rows
 
 
-def time(files: Files) -> list[dict]:
+def time(files: Files, entrants: dict) -> list[dict]:
     inputs, expected = files.arrays()
-    rows = []
+    paths, rows = {name: files.get(kind)[0] for name, (_, kind) in entrants.items()}, []
     for threads in sorted({1, len(os.sched_getaffinity(0))}):
-        paths = {name: files.get(kind, threads)[0] for name, (_, kind) in ENTRANTS.items()}
         with contextlib.ExitStack() as stack:
             workers = {
                 name: stack.enter_context(Child("benchmarks.worker:Worker", engine))
-                for name, (engine, _) in ENTRANTS.items()
+                for name, (engine, _) in entrants.items()
             }
             for worker in workers.values():
                 worker.call("is_ready")  # No import runs beside a load that is timed.
@@ -89,14 +90,16 @@ def main() -> None:
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
     parser.add_argument("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--without", nargs="+", choices=["xnnlower", "host"], default=[])
     arguments = parser.parse_args()
+    entrants = {name: each for name, each in ENTRANTS.items() if name not in arguments.without}
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     for name in arguments.models:
         files = Files(name, arguments.output)
         for step in arguments.steps:
             print(f"{name}: {step}", flush=True)
-            (files.folder / f"{step}.figures").write_text(json.dumps(STEPS[step](files), indent=1))
+            (files.folder / f"{step}.figures").write_text(json.dumps(STEPS[step](files, entrants), indent=1))
     figures = {
         step: {
             name: json.loads(path.read_text())
@@ -106,8 +109,6 @@ def main() -> None:
         for step in STEPS
     }
     print(report.tables(**figures))
-    if figures["time"]:
-        report.chart(figures["time"], arguments.output / "speed.svg")
 
 
 if __name__ == "__main__":

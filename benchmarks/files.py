@@ -44,18 +44,22 @@ class Files:
         *inputs, expected = np.load(path).values()
         return inputs, expected
 
-    def get(self, kind: str, threads: int = 1) -> tuple[Path, float]:
+    def get(self, kind: str) -> tuple[Path, float]:
         """The file, and the seconds that it took to make from the exported program."""
-        name = f"tuned for {threads}" if kind == "tuned" else kind
-        path, record = self.folder / f"{name}.{'onnx' if kind == 'onnx' else 'pte'}", self.folder / f"{name}.json"
+        suffix = kind if kind in ("onnx", "tflite") else "pte"
+        path, record = self.folder / f"{kind}.{suffix}", self.folder / f"{kind}.json"
         if not (path.exists() and record.exists()):
             program, start = self._halved() if kind == "stock half" else self._program, time.perf_counter()
             if kind == "onnx":
                 torch.onnx.export(program, f=path, external_data=False, verbose=False)
+            elif kind == "tflite":
+                import litert_torch  # Slow to import.
+
+                litert_torch.convert(*self._model).export(str(path))
             else:
                 config = EdgeCompileConfig(_check_ir_validity=False)
                 edge = to_edge_transform_and_lower(
-                    program, partitioner=[self._partitioner(kind, threads)], compile_config=config
+                    program, partitioner=[self._partitioner(kind)], compile_config=config
                 )
                 path.write_bytes(edge.to_executorch().buffer)
             record.write_text(json.dumps(time.perf_counter() - start))
@@ -67,9 +71,5 @@ class Files:
             copy.deepcopy(model).half(), tuple(x.half() if x.is_floating_point() else x for x in inputs)
         )
 
-    def _partitioner(self, kind: str, threads: int):
-        if kind == "tuned":
-            return XnnpackPartitioner(
-                target="host", tune=True, threads=threads, tuning_cache=self.folder.parent / "tuning.json"
-            )
+    def _partitioner(self, kind: str):
         return StockPartitioner() if kind.startswith("stock") else XnnpackPartitioner(**OPTIONS[kind])

@@ -63,7 +63,19 @@ def _openvino(openvino, path: Path, arrays: list, threads: int):
     return lambda: request.infer(arrays, share_inputs=True)[0]
 
 
-_LOADERS = {"executorch": _executorch, "onnxruntime": _onnxruntime, "openvino": _openvino}
+def _litert(litert, path: Path, arrays: list, threads: int):
+    runner = litert.Interpreter(str(path), num_threads=threads).get_signature_runner()
+    given = zip(sorted(runner.get_input_details().items()), arrays, strict=True)
+    feed = {name: array.astype(details["dtype"]) for (name, details), array in given}
+    return lambda: next(iter(runner(**feed).values()))
+
+
+_LOADERS = {
+    "executorch": _executorch,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+    "ai_edge_litert.interpreter": _litert,
+}
 
 
 def _megabytes(field: str) -> float:
