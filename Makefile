@@ -32,6 +32,7 @@ bench: $(VENV)/.ready
 	rm -rf build/benchmarks
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.applications
+	$(BIN)/python -m benchmarks.frames
 	$(BIN)/python -m benchmarks.scaling
 
 # Pretrained models under --quantize auto and under the stock quantizer. It needs espeak-ng.

@@ -23,6 +23,8 @@ class Options:
     source_map: bool = True
     precision: str = "fp32"
     tuned_threads: int | None = None  # None: no tuning.
+    threads: int | None = None  # None: not known.
+    max_memory: float | None = None  # In bytes.
 
 
 @dataclasses.dataclass(frozen=True)

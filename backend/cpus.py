@@ -48,7 +48,12 @@ class Work(NamedTuple):
     transposed_element: float = 0
     interleaved_row: float = 0  # Where one of the two axes is short, and ends in a part of the kernel's tile.
     uncached_byte: float = 0
+    distant_byte: float = 0  # Of a tensor, beyond what any cache holds.
     filter_byte: float = 0
+    table_byte: float = 0  # Of pointers that are worked out at each run.
+    barrier: float = 0  # Handing a node to the threads, and waiting for them all.
+    shared_byte: float = 0  # Of a thread's part. Some of what it reads was written by another core.
+    gathered_byte: float = 0  # That a node on one thread takes from the other cores.
 
 
 class Kernels(NamedTuple):
@@ -62,6 +67,7 @@ class Kernels(NamedTuple):
 class Rates(NamedTuple):
     """Coarser prices, for a whole layer whose lowering is not known yet."""
 
+    name: str
     product: Mapping[str, float]  # One multiply-add, by precision.
     depthwise: Mapping[str, float]
     depth: int  # An integer kernel pads the channels of each tap to a multiple of this.
@@ -76,6 +82,7 @@ class Thrift(NamedTuple):
     margin: float  # It must cost at most this share of the one that it replaces.
     cost_per_byte: float  # Of a larger filter. Alone, a layer finds it in the cache. In a model it comes from memory.
     most_growth: float  # Transformed filters may add this share to a delegate's weights.
+    weight_of_threads: float = 0.5  # Of its cost on several threads, beside that on one, if their number is not named.
 
 
 class Cpu(NamedTuple):
@@ -107,6 +114,12 @@ _NEON = Kernels(
         padded_stretch=125,
         transposed_element=2.2,
         interleaved_row=11,
+        table_byte=2.5,
+        # No count shows these. They are x86's times, at three instructions for each nanosecond.
+        distant_byte=0.15,
+        barrier=4800,
+        shared_byte=0.12,
+        gathered_byte=0.12,
     ),
 )
 _NEON_HALF = _NEON.but(
@@ -144,6 +157,12 @@ _AVX2 = Kernels(
         transposed_element=0.34,
         interleaved_row=0.5,
         uncached_byte=0.02,
+        # These are from an Ice Lake Xeon. The row below has twice its times throughout.
+        distant_byte=0.05,
+        table_byte=0.33,
+        barrier=1600,
+        shared_byte=0.04,
+        gathered_byte=0.04,
     ),
 )
 # Products are fast beside the memory here, so a copy pays for itself less often.
@@ -164,10 +183,16 @@ _AVX512 = Kernels(
         interleaved_row=9.5,
         uncached_byte=0.053,
         filter_byte=0.036,
+        distant_byte=0.1,
+        table_byte=0.7,
+        barrier=3300,
+        shared_byte=0.08,
+        gathered_byte=0.08,
     ),
 )
 
 _AVX2_RATES = Rates(
+    "x86 without VNNI",
     {"float32": 0.025, "static": 0.0225, "dynamic": 0.021, "int4": 0.016},
     {"float32": 0.065, "static": 0.108},
     depth=8,
@@ -177,9 +202,10 @@ _AVX2_RATES = Rates(
 )
 # Derived from those above, and not measured. So are i8mm's.
 _AVX512_RATES = _AVX2_RATES._replace(
-    product={"float32": 0.014, "static": 0.006, "dynamic": 0.006, "int4": 0.006}, direct=1.0
+    name="x86 with VNNI", product={"float32": 0.014, "static": 0.006, "dynamic": 0.006, "int4": 0.006}, direct=1.0
 )
 _NEON_RATES = Rates(
+    "Arm without dot products",
     {"float32": 0.318, "static": 0.25, "dynamic": 0.31, "int4": 0.5},
     {"float32": 0.905, "float16": 0.5, "static": 0.823},
     depth=8,
@@ -188,14 +214,18 @@ _NEON_RATES = Rates(
     byte=0.5,
 )
 _DOT_RATES = _NEON_RATES._replace(
-    product={"float32": 0.318, "float16": 0.169, "static": 0.083, "dynamic": 0.109, "int4": 0.111}, depth=4
+    name="Arm with dot products",
+    product={"float32": 0.318, "float16": 0.169, "static": 0.083, "dynamic": 0.109, "int4": 0.111},
+    depth=4,
 )
 _I8MM_RATES = _DOT_RATES._replace(
-    product={**_DOT_RATES.product, "static": 0.045, "dynamic": 0.06, "int4": 0.062}, depth=8
+    name="Arm with i8mm", product={**_DOT_RATES.product, "static": 0.045, "dynamic": 0.06, "int4": 0.062}, depth=8
 )
 
 _BY_TIME = Thrift(0.93, 0.05, 1.0)
-_BY_COUNT = Thrift(0.85, 0.5, 0.5)  # A count of instructions sees no caches, so a smaller gain may be none on a phone.
+# A count of instructions sees no caches, so a smaller gain may be none on a phone. Nor does it see what threads cost,
+# so those prices only decide near ties.
+_BY_COUNT = Thrift(0.85, 0.5, 0.5, 0.05)
 _ARMV8_2 = Feature.NEON | Feature.FLOAT16
 _FP32, _FP16, _INT8 = Datatype.FP32, Datatype.FP16, Datatype.QINT8
 

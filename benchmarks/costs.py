@@ -1,12 +1,13 @@
 """Checks and fits the cost model's prices: to times on this CPU, or to counts of instructions on emulated Arm.
 
-python -m benchmarks.costs [--target armv8.2] [--precision fp16]
+python -m benchmarks.costs [--target armv8.2] [--precision fp16] [--threads 2]
 
 For each layer and lowering, it prints the model's and the measured cost, as shares of the direct node's. It ends with
 the prices that fit best, for a row of backend/cpus.py.
 """
 
 import argparse
+import itertools
 import statistics
 import tempfile
 from pathlib import Path
@@ -31,6 +32,7 @@ from xnnlower.stock.wrapping import as_program
 # Input channels, output channels, kernel, stride and image size. Emulation is slow, so it takes only the small ones.
 SMALL = [(3, 32, 7, 2, 64), (16, 64, 3, 1, 27), (64, 64, 3, 1, 20), (128, 32, 3, 1, 14), (32, 60, 3, 2, 28)]
 LARGE = [(3, 64, 7, 2, 224), (64, 64, 3, 1, 56), (128, 128, 3, 1, 28), (256, 256, 3, 1, 14), (48, 64, 5, 1, 35)]
+LARGE += [(3, 32, 3, 2, 224), (16, 64, 3, 1, 55), (48, 192, 3, 1, 13), (128, 32, 3, 1, 56), (64, 128, 3, 2, 56)]
 
 
 class Reading(NamedTuple):
@@ -53,7 +55,7 @@ class Counter:
         return {name: self._runner.calls(pte, [inputs, inputs]).instructions[1] for name, pte in programs.items()}
 
 
-def read(shape, target, precision):
+def read(shape, target, precision, threads):
     """The kernels that the model has for this layer, and a reading of each of its lowerings."""
     inputs, outputs, kernel, stride, size = shape
     layer = torch.nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2)
@@ -67,10 +69,12 @@ def read(shape, target, precision):
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(measuring, "measure", watched):
         options = {"precision": precision, "tune": stopwatch, "tuning_cache": Path(folder, "tuning.json")}
-        to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner(target=target.cpu, **options)])
+        to_edge_transform_and_lower(
+            program, partitioner=[XnnpackPartitioner(target=target.cpu, threads=threads, **options)]
+        )
     candidates, costs = seen[0]
     kernels = kernels_for(candidates["direct"], target.row)[0]
-    works = {name: [work_of(node, kernels.tiles) for node in in_order([candidates[name]])] for name in costs}
+    works = {name: [work_of(node, kernels.tiles, threads) for node in in_order([candidates[name]])] for name in costs}
     return kernels, {name: Reading(np.sum(works[name], axis=0), cost * unit) for name, cost in costs.items()}
 
 
@@ -98,12 +102,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", choices=priced, default="host")
     parser.add_argument("--precision", choices=["fp32", "fp16"], default="fp32")
+    parser.add_argument("--threads", type=int, default=1, help="on this CPU. Beyond one, layers are read on one too")
     arguments = parser.parse_args()
     target, layers = Target.of(arguments.target), []
-    for shape in SMALL if target.cpu in CPUS else SMALL + LARGE:
-        kernels, layer = read(shape, target, arguments.precision)
+    shapes, counts = (SMALL, {1}) if target.cpu in CPUS else (SMALL + LARGE, {1, arguments.threads})
+    for shape, threads in itertools.product(shapes, counts):
+        kernels, layer = read(shape, target, arguments.precision, threads)
         layers.append(layer)
-        print("{} to {} channels, kernel {}, stride {}, size {}".format(*shape))
+        print("{} to {} channels, kernel {}, stride {}, size {}, {} threads".format(*shape, threads))
         for name, (model, measured) in shares(layer, kernels.prices).items():
             print(f"  {name:20} model {model:.2f}, measured {measured:.2f}")
     best = fitted(layers)

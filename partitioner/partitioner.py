@@ -1,5 +1,6 @@
 """The partitioners that users pass to ExecuTorch."""
 
+import math
 import sys
 import warnings
 import weakref
@@ -44,7 +45,8 @@ class XnnpackPartitioner(Partitioner):
         force_non_static_weights_for_f32_linear: bool = False,
         enable_bf16: bool = False,
         tune: bool | Stopwatch = False,
-        threads: int = 1,
+        threads: int | None = None,
+        max_memory: float | None = None,
         tuning_cache: str | Path | None = None,
         optimize: bool = True,
         source_map: bool = True,
@@ -54,15 +56,18 @@ class XnnpackPartitioner(Partitioner):
         super().__init__()
         if unknown:
             warnings.warn(f"XnnpackPartitioner has no option {', '.join(sorted(unknown))}", stacklevel=2)
-        if not isinstance(threads, int) or threads < 1:
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise ValueError(f"threads must be a positive integer, not {threads!r}")
+        if max_memory is not None and not (isinstance(max_memory, int | float) and 0 < max_memory < math.inf):
+            raise ValueError(f"max_memory must be a positive number of megabytes, not {max_memory!r}")
         if precision not in ("fp32", "fp16"):
             raise ValueError(f"precision must be fp32 or fp16, not {precision!r}")
         kept = (keep_float32,) if isinstance(keep_float32, str) else tuple(keep_float32)
         if tune:
             xnnpack()  # Where the library cannot be loaded, say so before the work starts.
         self._cache = Path(tuning_cache or platformdirs.user_cache_path("xnnlower") / "tuning.json").expanduser()
-        options = Options(bool(enable_bf16), bool(optimize), bool(source_map), precision, threads if tune else None)
+        tuned, limit = (threads or 1) if tune else None, max_memory and max_memory * 1e6
+        options = Options(bool(enable_bf16), bool(optimize), bool(source_map), precision, tuned, threads, limit)
         selection = Selection.of(configs, config_precisions)
         context = Context(Target.of(target, runtime), options)
         self._policy = Policy(context, selection, per_op_mode, force_non_static_weights_for_f32_linear, kept)

@@ -11,6 +11,7 @@ MAX_RANK = 6
 TRANSPOSE_WEIGHTS = 0x1
 SAME_PADDING = 0x4
 ALIGN_CORNERS = 0x8
+TRANSIENT_TABLE = 0x20  # A kernel's table of pointers is made anew in the workspace at each run, and not kept.
 KEEP_DIMS = 0x40
 
 # A slice's end is clamped to the axis, so this size reads "to the end" at any run-time length.

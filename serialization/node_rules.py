@@ -9,15 +9,14 @@ from xnnlower.serialization.errors import require
 from xnnlower.serialization.graph import BINARY, UNARY, WEIGHTED, Datatype, Node, Op, Value
 from xnnlower.serialization.limits import MAX_WINDOW_EXTENT
 
-_TRANSIENT_INDIRECTION = 0x20
 _LEGACY_RESIZE = 0x4
 _FLAGS = {
     Op.FullyConnected: wire.TRANSPOSE_WEIGHTS,
     Op.BatchMatrixMultiply: wire.TRANSPOSE_WEIGHTS,
-    Op.Conv2d: wire.SAME_PADDING | _TRANSIENT_INDIRECTION,
-    Op.DepthwiseConv2d: wire.SAME_PADDING | _TRANSIENT_INDIRECTION,
+    Op.Conv2d: wire.SAME_PADDING | wire.TRANSIENT_TABLE,
+    Op.DepthwiseConv2d: wire.SAME_PADDING | wire.TRANSIENT_TABLE,
     Op.GlobalAvgPooling2d: wire.KEEP_DIMS,
-    Op.StaticResizeBilinear2D: wire.ALIGN_CORNERS | _LEGACY_RESIZE,
+    Op.StaticResizeBilinear2D: wire.ALIGN_CORNERS | _LEGACY_RESIZE | wire.TRANSIENT_TABLE,
     # The stock partitioner sets KEEP_DIMS on pooling nodes, where it means nothing.
     **dict.fromkeys(wire.POOLINGS, wire.SAME_PADDING | wire.KEEP_DIMS),
 }
@@ -112,7 +111,10 @@ def _check_params(node: Node) -> None:
             _check_extents("kernel", window.kernel_height, window.kernel_width)
         case wire.Resize(new_height, new_width):
             _check_extents("new size", new_height, new_width)
-            require(node.flags != wire.ALIGN_CORNERS | _LEGACY_RESIZE, "it asks for two ways to place its samples")
+            require(
+                not (node.flags & wire.ALIGN_CORNERS and node.flags & _LEGACY_RESIZE),
+                "it asks for two ways to place its samples",
+            )
         case wire.Transpose(perm):
             _check_axes(perm)
             require(sorted(perm) == list(range(len(perm))), f"{list(perm)} is not a permutation")

@@ -74,6 +74,7 @@ class Method:
     inputs: tuple[int, ...]  # Indices into `values`.
     outputs: tuple[int, ...]
     instructions: tuple[Instruction, ...]
+    planned_bytes: int = 0  # Of the arenas for its tensors.
 
     @property
     def input_values(self) -> list[ProgramValue]:

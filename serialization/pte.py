@@ -137,7 +137,8 @@ def _read_method(plan: Record, program: Record, segments: Sequence[memoryview]) 
             instructions.append(ControlFlow(checked(tuple(call.values()))))
         else:
             require(tag == schema.FREE_CALL, f"the file has an instruction of unknown kind {tag}")
-    return Method(plan["name"] or "", values, checked(plan["inputs"]), checked(plan["outputs"]), tuple(instructions))
+    ends, planned = (checked(plan["inputs"]), checked(plan["outputs"])), sum(plan["non_const_buffer_sizes"][1:])
+    return Method(plan["name"] or "", values, *ends, tuple(instructions), planned)
 
 
 def _read_delegate(record: Record, program: Record, segments: Sequence[memoryview]) -> Delegate:

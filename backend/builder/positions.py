@@ -14,7 +14,7 @@ from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
 from xnnlower.backend.ir.sizes import example, replaced
-from xnnlower.serialization.graph import ArgMaxPooling, Bounds, Datatype, Op
+from xnnlower.serialization.graph import ArgMaxPooling, Datatype, Op
 
 _MOST_SLICES = 1024
 
@@ -25,11 +25,9 @@ def first_greatest(x: Tensor, axis: int) -> Tensor:
         return as_tensor(0).expand(shape)
     groups = window_groups(x, axis)
     source = nodes.unary(Virtual.ORDERED, x.stored(groups))
-    values = nodes.make(Op.ArgMaxPooling2d, source, params=ArgMaxPooling(kernel_height=1, kernel_width=size))
-    indices = Node(Virtual.INDICES, (values,), values.shape, type=Type(Datatype.INT32))
-    # XNNPACK crashes unless something reads the values too.
-    zero = nodes.convert(nodes.unary(Op.Clamp, nodes.corner(values), bounds=Bounds(0, 0)), indices.type)
-    return Tensor.restored(nodes.convert(nodes.binary(Op.Add, indices, zero), FLOAT), groups, shape)
+    window, kept = ArgMaxPooling(kernel_height=1, kernel_width=size), replaced(source.shape, 2, 1)
+    indices = Node(Virtual.FIRST_GREATEST, (source,), kept, window, type=Type(Datatype.INT32))
+    return Tensor.restored(nodes.convert(indices, FLOAT), groups, shape)
 
 
 def greatest_in_windows(x: Tensor, windows: Mapping[int, Sequence[range]]) -> Tensor:

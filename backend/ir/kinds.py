@@ -15,6 +15,7 @@ class Virtual(enum.Enum):
     ZEROS = enum.auto()  # Zeros along one dynamic axis. The emitter finds a tensor to measure them from.
     GATHER = enum.auto()  # inputs: data, constant indices. params: the axis
     DEQUANTIZE = enum.auto()  # inputs: constant integers, scales and zero points, one of each for a block
+    FIRST_GREATEST = enum.auto()  # The index of the greatest element along the width. params: an ArgMaxPooling
     INDICES = enum.auto()  # The second result of the ArgMaxPooling2d that it reads.
     ORDERED = enum.auto()  # Finite values in the order of its input's, with NaN as the greatest.
     SETTLE = enum.auto()  # Passes 0 and 1, and turns NaN into one of them. params: which

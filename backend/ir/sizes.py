@@ -143,6 +143,12 @@ def largest(size: Size) -> int:
     return size.largest if isinstance(size, Varying) else size
 
 
+def planned(size: Size) -> int:
+    """What ExecuTorch makes room for. Without a bound, that is the example's size."""
+    is_unbounded = isinstance(size, Varying) and any(x.lowest + x.values > _UNBOUNDED for x in size.symbols)
+    return example(size) if is_unbounded else largest(size)
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:

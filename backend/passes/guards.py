@@ -14,7 +14,7 @@ from xnnlower.backend.ir.layers import DEPTHWISE_TAPS
 from xnnlower.backend.ir.nodes import with_scalar
 from xnnlower.backend.ir.sizes import example_shape
 from xnnlower.backend.passes.rewriter import Readers, rule
-from xnnlower.serialization.graph import POOLINGS, Bounds, Datatype, Op, PerTensor
+from xnnlower.serialization.graph import POOLINGS, WEIGHTED, Bounds, Datatype, Op, PerTensor
 
 # x86 takes roots through a reciprocal, which is denormal beyond this.
 _LARGEST_ROOTED = 2.0**126
@@ -31,7 +31,15 @@ def guarded(outputs: Sequence[Node], ranges: Ranges) -> list[Node]:
 
 def with_bounded_sigmoids(outputs: Sequence[Node]) -> list[Node]:
     """This comes after optimization, where the clamp would hide the patterns that a sigmoid is part of."""
-    ranges = Ranges()
+    ranges, readers = Ranges(), Readers.in_graph(outputs)
+
+    def limited(node: Node, original: Node) -> Node:
+        """A layer clamps for nothing, so one that only a SiLU reads takes the bound itself."""
+        gates = [x for x in readers.of(original) if x and x.op is Op.Sigmoid]
+        if node.op not in WEIGHTED or node.type != FLOAT or node.bounds or not gates or not ranges[original].is_finite:
+            return node
+        is_silu = readers.all(original, lambda x: x in gates or (x.op is Op.Multiply and gates[0] in x.inputs))
+        return node.but(bounds=Bounds(-_LARGEST_LOGIT, _LARGEST_LOGIT)) if is_silu else node
 
     def bounded(node: Node) -> Node:
         if node.op is not Op.Sigmoid or node.type.quantization:
@@ -39,7 +47,7 @@ def with_bounded_sigmoids(outputs: Sequence[Node]) -> list[Node]:
         is_safe = ranges[node.source].peak <= (_LARGEST_LOGIT if node.type == FLOAT else FLOAT_MAX)
         return node if is_safe else node.reading(_clamp(node.source, -_SATURATED_LOGIT, _SATURATED_LOGIT))
 
-    return _repaired(outputs, bounded)
+    return _repaired(substitute(outputs, limited), bounded)
 
 
 def _repaired(outputs: Sequence[Node], repair: Callable[[Node], Node]) -> list[Node]:

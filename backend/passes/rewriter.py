@@ -30,6 +30,19 @@ class Readers:
     def __init__(self) -> None:
         self._readers: dict[Node, list[Node | None]] = collections.defaultdict(list)
 
+    @staticmethod
+    def in_graph(outputs: Sequence[Node]) -> "Readers":
+        readers = Readers()
+        for node in in_order(outputs):
+            for source in set(node.inputs):
+                readers.add(source, [node])
+        for node in outputs:
+            readers.add(node, [None])
+        return readers
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
     def add(self, node: Node, readers: Iterable[Node | None]) -> None:
         self._readers[node].extend(readers)
 
@@ -89,15 +102,9 @@ class _Sweep:
         for each in rules:
             for op in each.ops:
                 self._rules[op].append(each)
-        self._before, self._readers = Readers(), Readers()
-        order = in_order(outputs)
-        for node in order:
-            for source in set(node.inputs):
-                self._before.add(source, [node])
-        for node in outputs:
-            self._before.add(node, [None])
+        self._before, self._readers = Readers.in_graph(outputs), Readers()
         # A rewrite can set off another in each node before it, and so on back to the inputs, but no further.
-        self._longest_chain = 100 + 4 * len(order)
+        self._longest_chain = 100 + 4 * len(self._before)
         self._settled: dict[Node, Node] = {}
         self._by_identity: dict[Hashable, Node] = {}
 

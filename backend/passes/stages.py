@@ -17,6 +17,7 @@ from xnnlower.backend.passes import guards
 from xnnlower.backend.passes.choose.choosing import Measurer, is_wrongly_chosen, with_cheapest_layers
 from xnnlower.backend.passes.choose.model import CostModel
 from xnnlower.backend.passes.kernels import (
+    bands,
     few_channels,
     i8mm,
     interleaving,
@@ -30,8 +31,16 @@ from xnnlower.backend.passes.legalize import lifetimes
 from xnnlower.backend.passes.legalize.steps import legalized
 from xnnlower.backend.passes.precision import centering, half, int8, mixed, narrowing
 from xnnlower.backend.passes.rewriter import Readers, Rule, rewrite, rules_of, sweep_once
-from xnnlower.backend.passes.simplify import algebra, constant_folding, copies, input_scales, weight_folding
-from xnnlower.backend.passes.split import activations, attention, convolutions, enlarging, shuffles
+from xnnlower.backend.passes.simplify import (
+    algebra,
+    constant_folding,
+    copies,
+    input_scales,
+    products,
+    unread,
+    weight_folding,
+)
+from xnnlower.backend.passes.split import activations, attention, convolutions, enlarging, masks, shuffles
 from xnnlower.backend.passes.variants import fastest_rules
 from xnnlower.serialization.graph import Op
 
@@ -48,6 +57,10 @@ class Job:
     shared_weights: Collection[int] = ()  # The addresses of weights that other delegates use too.
     measurer: Measurer | None = None
 
+    @property
+    def cost_model(self) -> CostModel:
+        return CostModel(self.context.target.row, self.context.options.threads)
+
 
 Run = Callable[[Sequence[Node], Job], list[Node]]
 
@@ -57,7 +70,7 @@ class Stage:
     name: str
     run: Run
     postcondition: str
-    breaks_it: Callable[[Node], bool]
+    breaks_it: Callable[[Node], bool] | None
     is_optional: bool
 
     def checked(self, outputs: Sequence[Node], job: Job) -> list[Node]:
@@ -65,15 +78,18 @@ class Stage:
         assert [(x.shape, x.type) for x in results] == [(x.shape, x.type) for x in outputs], "an output has changed"
         for node in in_order(results):
             assert has_true_shape(node), f"XNNPACK would give {node} another shape"
-            assert not self.breaks_it(node), f"{node} breaks the postcondition: {self.postcondition}"
+            assert not (self.breaks_it and self.breaks_it(node)), (
+                f"{node} breaks the postcondition: {self.postcondition}"
+            )
         return results
 
 
 STAGES: list[Stage] = []
-_SIMPLIFY = rules_of(constant_folding, algebra, copies, input_scales, weight_folding)
+_MOST_SLICED_AXES = 3
+_SIMPLIFY = rules_of(constant_folding, algebra, copies, input_scales, weight_folding, products)
 
 
-def _stage(breaks_it: Callable[[Node], bool], is_optional: bool = True) -> Callable[[Run], Run]:
+def _stage(breaks_it: Callable[[Node], bool] | None, is_optional: bool = True) -> Callable[[Run], Run]:
     """Adds a function as the next stage. Its docstring is the postcondition."""
 
     def add(run: Run) -> Run:
@@ -108,7 +124,12 @@ def guard(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(_left_for(constant_folding.fold_constant, algebra.drop_neutral_operand, copies.merge_reshapes))
 def simplify(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No arithmetic on constants, no neutral operand, and no reshape of a reshape."""
-    return rewrite(outputs, _SIMPLIFY)
+    outputs = rewrite(outputs, _SIMPLIFY)
+    for _ in range(_MOST_SLICED_AXES):
+        if not (fewer := unread.without_unread_parts(outputs)):
+            break
+        outputs = rewrite(fewer, _SIMPLIFY)
+    return outputs
 
 
 @_stage(mixed.is_too_coarse)
@@ -122,7 +143,7 @@ def precision(outputs: Sequence[Node], job: Job) -> list[Node]:
 @_stage(_left_for(*rules_of(convolutions)))
 def split(outputs: Sequence[Node], job: Job) -> list[Node]:
     """No depthwise filter or patch convolution is left that smaller or plainer layers can replace."""
-    outputs = shuffles.without_shuffles(outputs)
+    outputs = masks.without_closed_blocks(shuffles.without_shuffles(outputs))
     blocks = fastest_rules(outputs, attention.pattern, attention.VARIANTS, job.measurer)
     for_neon = rules_of(activations) * job.context.target.has(Feature.NEON)
     # A matrix unit would speed up the products that these save, and not the sums that they add.
@@ -138,7 +159,7 @@ def choose(outputs: Sequence[Node], job: Job) -> list[Node]:
         untuned = dataclasses.replace(job, measurer=None)
         return kernels(convert(_tidied([result]), untuned), untuned)[0]
 
-    return _tidied(with_cheapest_layers(outputs, job.measurer or CostModel(job.context.target.row), finish))
+    return _tidied(with_cheapest_layers(outputs, job.measurer or job.cost_model, finish))
 
 
 @_stage(_left_for(half.run_in_half, narrowing.cancel_round_trip))
@@ -163,6 +184,12 @@ def kernels(outputs: Sequence[Node], job: Job) -> list[Node]:
         return rewrite(outputs, rules_of(interleaving))
     layouts = fastest_rules(outputs, interleaving.pattern, interleaving.VARIANTS, job.measurer)
     return rewrite(outputs, layouts) if layouts else outputs
+
+
+@_stage(None)  # Whether bands pay is no property of one node.
+def band(outputs: Sequence[Node], job: Job) -> list[Node]:
+    """Large frames run band by band, where that saves time or memory."""
+    return bands.in_bands(outputs, job.cost_model.price, job.context.options.max_memory)
 
 
 @_stage(lifetimes.is_illegal, is_optional=False)

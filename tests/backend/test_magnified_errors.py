@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.lowering import Model, check, each
+from tests.lowering import Model, check, each, load_stock
 
 MAGNIFIERS = {
     "normalize": lambda y: F.normalize(y, dim=1),
@@ -60,6 +60,13 @@ def test_float16_leaves_small_shares_their_digits(then):
 def test_sine_and_cosine_stay_within_one():
     waves = each(lambda x: (x / 50).cos(), lambda x: (x / 50 + torch.pi / 2).sin(), lambda x: (x / 50 + torch.pi).cos())
     check(lambda x: [y.clamp(-1, 1) - y for y in waves(x)], torch.randn(20_000), tolerance=0)
+
+
+def test_a_layer_takes_the_bound_of_its_silu():
+    model = Model(lambda m, x: F.silu(m.layer(x)), layer=nn.Linear(4, 16))
+    lowered = check(model, torch.randn(8, 4), others=[(torch.randn(8, 4) * 1e26,)], target="avx2")
+    assert not lowered.ops["Clamp"]
+    assert load_stock(lowered.pte)(torch.randn(8, 4) * 1e30)[0].isfinite().all()
 
 
 def test_the_sigmoid_of_a_huge_value():

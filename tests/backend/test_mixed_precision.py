@@ -130,9 +130,9 @@ def test_a_kept_module_may_exceed_float16():
 
 
 def test_weights_that_float16_cannot_hold_stay():
-    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 8, bias=False))
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.ReLU(), nn.Linear(64, 8, bias=False))
     model[0].weight.data *= 1e-5
-    model[1].weight.data *= 1e7
+    model[2].weight.data *= 1e7
     assert check(model, torch.randn(4, 64), precision="fp16").datatypes("FullyConnected", 1) == {"FP32"}
 
 

@@ -84,7 +84,9 @@ CASES = {
     "fold_input_scale_into_filter": Case(lambda x: x / CHANNELS.abs(), lambda y: convolved(y - CHANNELS)),
     "tile_narrow_constant": Case(torch.tanh, lambda y: y + VECTOR[:3], True, (40, 40, 3)),
     "enlarge_rows_after_transposing": Case(convolved, lambda y: F.interpolate(y, (13, 16), mode="bilinear"), True),
-    "pool_before_linear": Case(lambda x: F.conv2d(convolved(x), POINTWISE, VECTOR[:2]), lambda y: F.avg_pool2d(y, 2)),
+    "pool_before_linear": Case(
+        lambda x: F.conv2d(convolved(x).tanh(), POINTWISE, VECTOR[:2]), lambda y: F.avg_pool2d(y, 2)
+    ),
     "narrow_channels_before_pooling": Case(
         lambda x: F.avg_pool2d(convolved(x), 3, 1, 1), lambda y: F.conv2d(y, POINTWISE, VECTOR[:2]).relu()
     ),
@@ -168,6 +170,8 @@ CASES = {
     "fold_constant": Case(torch.tanh, lambda y: F.batch_norm(y, VECTOR, VECTOR.abs()), True),
     "fold_filter": Case(torch.tanh, lambda y: F.linear(y, VECTOR.expand(9000, 8)), True, (2, 8)),
     "gather_by_slices": Case(torch.tanh, lambda y: y.flip(1), True),
+    "pool_for_indices": Case(torch.tanh, lambda y: y.argmax(1).int(), True),
+    "fold_two_products": Case(convolved, lambda y: F.conv2d(y, POINTWISE)),
     "keep_in_float": Case(dynamic, torch.tanh, True, tolerance=3e-2),
     "widen_filter_of_float_convolution": Case(torch.tanh, lambda y: F.conv2d(y, quantized_filter()), True),
     "weight_only_linear": Case(torch.tanh, lambda y: F.linear(y, quantized_filter()[..., 0, 0], VECTOR), True),

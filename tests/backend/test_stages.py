@@ -61,7 +61,9 @@ def test_all_optional_stages_can_fail_at_once(monkeypatch):
         check_everything()
 
 
-@pytest.mark.parametrize("stage", [x for x in stages.STAGES if x.name != "precision"], ids=lambda stage: stage.name)
+@pytest.mark.parametrize(
+    "stage", [x for x in stages.STAGES if x.breaks_it and x.name != "precision"], ids=lambda stage: stage.name
+)
 def test_a_postcondition_fails_if_its_stage_does_nothing(stage, monkeypatch):
     replace(monkeypatch, stage.name, lambda outputs, job: list(outputs))
     with pytest.raises((InternalErrorWarning, AssertionError), match="breaks the postcondition"):

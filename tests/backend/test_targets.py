@@ -41,6 +41,12 @@ def test_the_file_grows_within_its_limit(target, least, most):
     assert len(plain.pte) * least < len(chosen.pte) < len(plain.pte) * most
 
 
+def test_more_threads_get_fewer_nodes():
+    program = export(nn.Conv2d(16, 64, 3, padding=1), [torch.randn(1, 16, 55, 55)])
+    one, many = (lower(program, target="avx2", threads=threads).ops.total() for threads in (1, 8))
+    assert many < one / 2
+
+
 def test_a_new_cpu_is_one_row(monkeypatch):
     model, x = network()
     monkeypatch.setattr("xnnlower.backend.target.TARGET_NAMES", ["new"])  # It is read from the rows at import.

@@ -48,6 +48,8 @@ def options_of(draw):
         precision=draw.choice(["fp32", "fp32", "fp16"]),
         runtime=draw.choice([None, None, None, "1.0", "1.1", "1.3", "1.4.1", "1.5", "1.5"]),
         also_without_passes=draw.random() < 0.25,
+        threads=draw.choice([None, None, 1, 8]),
+        max_memory=draw.choice([None] * 5 + [0.001]),  # Out of reach, so that whatever can runs in bands.
     )
 
 
@@ -90,6 +92,7 @@ def _layered(draw):
         size=draw.choice([1, 1, 10]),
     )
     chances = [(0.6, ["unchanged"]), (1, layer), (0.4, _BETWEEN_LAYERS), (0.3, layer), (0.75, _STEEP), (0.35, layer)]
+    chances.append((0.25, ["slicing"]))
     steps = tuple(_step(draw, names) for chance, names in chances if draw.random() < chance)
     return Description((source,), steps, _outputs(draw) if draw.random() < 0.3 else (), _quantization(draw))
 

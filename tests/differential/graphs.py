@@ -24,6 +24,8 @@ class Options:
     precision: str = "fp32"
     runtime: str | None = None
     also_without_passes: bool = False
+    threads: int | None = None
+    max_memory: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

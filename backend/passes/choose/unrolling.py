@@ -23,7 +23,11 @@ FEW_CHANNELS = 8
 def as_one_product(layer: Node) -> Node | None:
     """Each window becomes a row of one matrix."""
     height, _ = slides_of(layer.params)
-    windows = nodes.concatenate(_shifted_rows(_row_windows(layer), height, example(layer.shape[1])), 3)
+    # A slice of whole rows runs on one thread. With a spare column to drop, XNNPACK shares out the rows.
+    shifted = _shifted_rows(
+        _row_windows(layer, spare=int(height.kernel > 1 and height.stride == 1)), height, example(layer.shape[1])
+    )
+    windows = nodes.concatenate([nodes.narrow(rows, 2, 0, layer.shape[2]) for rows in shifted], 3)
     return whole_product(windows, layer, filter_of(layer).values)
 
 
@@ -105,10 +109,10 @@ def tap_runs(slide: Slide, before: int = 0) -> Iterator[tuple[int, range]]:
         yield from ((shift, run) for run in runs_of([phase for _, phase in taps]))
 
 
-def _row_windows(layer: Node, pad_rows: bool = True) -> Node:
+def _row_windows(layer: Node, pad_rows: bool = True, spare: int = 0) -> Node:
     """[batch, rows, output columns, the pixels under one row of the filter]."""
     height, width = slides_of(layer.params)
-    columns, channels = example(layer.shape[2]), layer.params.group_input_channels
+    columns, channels = example(layer.shape[2]) + spare, layer.params.group_input_channels
     image = _padded_to_whole_strides(layer.source, 2, width, columns)
     if pad_rows:
         image = _padded_to_whole_strides(image, 1, height, example(layer.shape[1]))

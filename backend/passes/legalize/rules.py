@@ -9,12 +9,21 @@ from xnnlower.backend.ir.layers import channel_scales, filter_of, finished, is_w
 from xnnlower.backend.ir.sizes import count_varying
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.backend.passes.rewriter import Readers, rule
-from xnnlower.serialization.graph import CONVOLUTIONS, MAX_RANK, TRANSPOSE_WEIGHTS, Op
+from xnnlower.serialization.graph import CONVOLUTIONS, MAX_RANK, TRANSPOSE_WEIGHTS, Bounds, Op
 
 
 @rule(Virtual.DYNAMIC_QUANTIZE)
 def keep_in_float(node: Node, readers: Readers) -> Node:
     return node.source
+
+
+@rule(Virtual.FIRST_GREATEST)
+def pool_for_indices(node: Node, readers: Readers) -> Node:
+    values = nodes.make(Op.ArgMaxPooling2d, node.source, params=node.params)
+    indices = Node(Virtual.INDICES, (values,), values.shape, type=node.type)
+    # XNNPACK crashes unless something reads the values too.
+    zero = nodes.convert(nodes.unary(Op.Clamp, nodes.corner(values), bounds=Bounds(0, 0)), node.type)
+    return nodes.binary(Op.Add, indices, zero)
 
 
 @rule(*CONVOLUTIONS)

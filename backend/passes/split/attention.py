@@ -15,7 +15,7 @@ _SMALL_BLOCK = 2**16  # What a core's own cache holds.
 _FEWEST_ROWS = 256
 
 
-def _score_chain(weights: Node, readers: Readers) -> list[Node] | None:
+def score_chain(weights: Node, readers: Readers) -> list[Node] | None:
     """The nodes from the first product to the attention weights, if nothing else reads any of them."""
     chain = [weights]
     while chain[-1].op is not Op.BatchMatrixMultiply:
@@ -40,7 +40,7 @@ def _in_blocks(node: Node, readers: Readers, block_size: int) -> Node | None:
     axis = next(
         (i for i in range(node.rank - 1) if weights.shape[i] != 1 and not count_varying([weights.shape[i]])), None
     )
-    if axis is None or (chain := _score_chain(weights, readers)) is None:
+    if axis is None or (chain := score_chain(weights, readers)) is None:
         return None
     size = example(weights.shape[axis])
     step = max(block_size * size // math.prod(example_shape(weights.shape)), _FEWEST_ROWS if axis == rows_axis else 1)
@@ -65,7 +65,7 @@ def _in_blocks(node: Node, readers: Readers, block_size: int) -> Node | None:
 
 def pattern(node: Node) -> list[Node] | None:
     is_large = node.op is Op.BatchMatrixMultiply and node.source.count > _SMALL_BLOCK
-    chain = _score_chain(node.source, Readers()) if is_large else None
+    chain = score_chain(node.source, Readers()) if is_large else None
     return chain and [*chain, node]
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -126,6 +127,10 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-float32", nargs="+", metavar="MODULE", help="modules that --precision fp16 leaves alone"
     )
+    text = "threads that the app will use (default: a file that suits 1 to 4; --tune and bench take 1)"
+    parser.add_argument("--threads", type=count, metavar="N", help=text)
+    text = "the most memory that running may take, weights included. Large frames then run in more bands"
+    parser.add_argument("--max-memory", type=_megabytes, metavar="MB", help=text)
     _add_quantization(parser.add_argument_group("quantization"))
 
 
@@ -173,7 +178,6 @@ def _add_tuning(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tune", action="store_true", help="choose among kernels by timing them")
     parser.add_argument("--device", metavar="RUNNER", help="time on a phone, through adb and this executor_runner")
     parser.add_argument("--serial", help="the phone to use, if several are connected")
-    parser.add_argument("--threads", type=count, metavar="N", help="threads that the model will run on (default: 1)")
 
 
 def _add_tolerance(parser: argparse.ArgumentParser) -> None:
@@ -189,6 +193,12 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _megabytes(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d+\.?\d*) ?(?:([MG])B?)?", text.upper())) or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 300, 300MB or 1.5GB")
+    return float(match[1]) * (1000 if match[2] == "G" else 1)
 
 
 def _tolerance(text: str) -> float:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # Importing the reports would import torch.
     from xnnlower.judging.comparing import Check
     from xnnlower.judging.verdict import Verification
     from xnnlower.pipeline.coverage import Explanation, RefusalGroup
+    from xnnlower.serialization.memory import Memory
     from xnnlower.serialization.requirements import Requirements
     from xnnlower.support.report import Report
     from xnnlower.tools.benchmarking import Benchmark, Contestant
@@ -44,6 +45,7 @@ _NUMERIC_COLUMNS |= {
     "Worst cosine",
     "Top-1",
     "Alone",
+    "Over 1 thread",
 }
 
 
@@ -73,6 +75,7 @@ def _lowering(report: Lowering, limit: int | None) -> Parts:
         yield text(f"Outside the delegates: {counted(outside, 'operator')}. `xnnlower explain` says why.")
     yield from _missing_kernels(report.explanation)
     yield from requirements(report.explanation.requirements)
+    yield from _memory(report.explanation.memory)
     if report.verification is None:
         yield text("Not checked against eager.", "yellow")
     else:
@@ -179,6 +182,12 @@ def requirements(needs: Requirements | None) -> Parts:
             yield text("Weights are missing from the .pte: the app must load them from a .ptd file.")
 
 
+def _memory(memory: Memory | None) -> Parts:
+    if memory:
+        parts = f"{file_size(memory.weights)} of weights and {file_size(memory.activations)} of activations"
+        yield text(f"Peak memory when it runs: about {file_size(memory.total)}, with {parts}.")
+
+
 def _verification(report: Verification) -> Parts:
     columns: dict[str, Callable[[Check], object]] = {
         "Method": lambda check: check.method if any(each.method != "forward" for each in report.checks) else None,
@@ -266,12 +275,17 @@ def _profile(report: Profile, limit: int | None) -> Parts:
         for row in sorted(report.operators, key=lambda row: -row.milliseconds)
     ]
     yield from table("Slowest operators", ("Operator", "ms", "Share", "GFLOP/s", "Output", "Module"), rows, limit)
+    unscaled = [(x.name, f"{x.milliseconds:.3f}", f"{x.speedup:.2f}x", x.operators, x.module) for x in report.unscaled]
+    yield from table(
+        "Operators that do not scale", ("Operator", "ms", "Over 1 thread", "Count", "Module"), unscaled, limit
+    )
 
 
 def _inspection(report: Inspection, limit: int | None) -> Parts:
     weight_bytes = file_size(sum(weight.bytes for weight in report.weights))
     yield text(f"{report.path}: {file_size(report.bytes)}, with {weight_bytes} of weights", "bold")
     yield from requirements(report.requirements)
+    yield from _memory(report.memory)
     if report.requirements and report.requirements.shared_state:
         yield text(sharing_advice(report.requirements.shared_state), "yellow")
     if model := report.language_model:

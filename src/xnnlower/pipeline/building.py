@@ -34,7 +34,7 @@ def partitioners(**options: Any) -> Callable[..., XnnpackPartitioner]:
     try:
         XnnpackPartitioner(**options)
         if options.get("tune"):
-            ThreadPool(options.get("threads", 1)).close()
+            ThreadPool(options.get("threads") or 1).close()
     except (ValueError, LibraryError) as error:
         raise ToolError(str(error)) from None
     return functools.partial(XnnpackPartitioner, **options)

@@ -22,6 +22,7 @@ from xnnlower.backend.reading.constants import Constants
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.partitioner.report import Refusal
 from xnnlower.pipeline.building import to_bundle, to_edge
+from xnnlower.serialization.memory import Memory, memory_of
 from xnnlower.serialization.pte import read_pte
 from xnnlower.serialization.requirements import LLM_KERNELS, Requirements, requirements_of
 from xnnlower.stock import runtime as stock_runtime
@@ -58,6 +59,7 @@ class Explanation(Report):
     refusals: list[RefusalGroup]  # Those with no kernel first, then those that cost most time.
     missing_kernels: list[str]
     requirements: Requirements | None = None  # None if no file could be made.
+    memory: Memory | None = None
 
     @property
     def fully_delegated(self) -> bool:
@@ -83,6 +85,7 @@ def lower_and_explain(
     outside = [node for module in modules for node in _operators(all_nodes(module))]
     shares = _time_shares(outside, computed, delegated_flops)
     bundle, missing = _bundle_and_missing_kernels(edge, outside)
+    file = read_pte(bundle.pte) if bundle else None
     return bundle, Explanation(
         delegates=len(delegates),
         operators=sum(map(len, inside)) + len(outside),
@@ -91,7 +94,8 @@ def lower_and_explain(
         delegated_flops=delegated_flops,
         refusals=_grouped(partitioner.report, missing, shares),
         missing_kernels=missing,
-        requirements=requirements_of(read_pte(bundle.pte)) if bundle else None,
+        requirements=requirements_of(file) if file else None,
+        memory=memory_of(file) if file else None,
         notes=notes,
     )
 

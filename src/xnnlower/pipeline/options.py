@@ -19,6 +19,8 @@ class ModelOptions(QuantizationOptions, total=False):
     keep_float32: Sequence[str]
     quantize: str | None
     calibration: Any
+    threads: int | None
+    max_memory: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Options:
     calibration: Any = None
     data_tag: str | None = None  # Names the .ptd file for the weights.
     tune: Any = False
-    threads: int = 1
+    threads: int | None = None
+    max_memory: float | None = None  # In megabytes.
 
     @staticmethod
     def of(given: ModelOptions, **own: Any) -> "Options":
@@ -56,6 +59,5 @@ class Options:
             raise ToolError(f"state must be shared or passed, not {self.state!r}")
 
     def for_partitioner(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("target", "runtime", "precision", "keep_float32", "tune", "threads")
-        }
+        names = "target", "runtime", "precision", "keep_float32", "tune", "threads", "max_memory"
+        return {name: getattr(self, name) for name in names}

@@ -52,6 +52,10 @@ class Quantizer:
             part.obstacle = self.survey.obstacle(part)
         self.forms = Forms(self.survey.moments, refine, self.target)
 
+    @property
+    def mean_elements(self) -> dict[fx.Node, float]:
+        return {node: total / len(self.samples) for node, total in self.survey.elements.items()}
+
     def placement(self, choices: Choices) -> Placement:
         static = [part for part, precision in choices.items() if precision == "static"]
         return Placement.of(self.module.graph, static, shares_averages="ranges" not in self._refine)

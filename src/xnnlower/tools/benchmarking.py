@@ -58,7 +58,6 @@ def bench(
     inputs: Inputs = None,
     *,
     tune: bool = False,
-    threads: int = 1,
     runs: int = 20,
     device: FilePath | None = None,
     serial: str | None = None,
@@ -70,9 +69,14 @@ def bench(
     With `device`, the path of an executor_runner, they run on a phone, without eager. A language model's .pte is
     timed alone, on a prompt and on decoding.
     """
-    options = Options.of(given, tune=tune, threads=threads)
+    options = Options.of(given, tune=tune)
+    threads = 1 if options.threads is None else options.threads
     if isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".pte"):
-        if inputs is not None or device or options != Options(None, options.method, options.state, threads=threads):
+        if (
+            inputs is not None
+            or device
+            or options != Options(None, options.method, options.state, threads=options.threads)
+        ):
             raise ToolError("a .pte is timed as it is, so only --threads and --runs apply")
         return bench_language_model(model, threads, runs, progress)
     with contextlib.ExitStack() as stack:

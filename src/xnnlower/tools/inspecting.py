@@ -13,6 +13,7 @@ from xnnlower.runtime.memory import Data, address, as_bytes
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.errors import FormatError
 from xnnlower.serialization.graph import Graph, Named, Node, Shape
+from xnnlower.serialization.memory import Memory, memory_of
 from xnnlower.serialization.program import XNNPACK_BACKEND, Delegate, Dynamism, Method, ProgramValue, Tensor
 from xnnlower.serialization.pte import read_ptd, read_pte, xnnpack_graphs
 from xnnlower.serialization.requirements import Requirements, byte_size, requirements_of
@@ -73,6 +74,7 @@ class Inspection(Report):
     requirements: Requirements | None = None
     weights_apart: list[Weight] = dataclasses.field(default_factory=list)  # Those in the .ptd files that were given.
     missing_weights: list[Weight] = dataclasses.field(default_factory=list)  # Those that are in neither.
+    memory: Memory | None = None
 
 
 def inspect(pte: FilePath, *, method: str | None = None, data: DataFiles = None) -> Inspection:
@@ -85,7 +87,7 @@ def inspect(pte: FilePath, *, method: str | None = None, data: DataFiles = None)
         methods = list(map(_method_contents, signatures))
         weights = [each for signature in signatures for each in _weights(signature.method)]
         apart = {key: view for path in listed(data) for key, view in read_ptd(path).items()}
-        requirements = requirements_of(program)
+        requirements, memory = requirements_of(program), memory_of(program)
     inside: list[tuple[Data, Weight]] = [(place, weight) for place, weight in weights if isinstance(place, memoryview)]
     inside += {place: weight for place, weight in weights if isinstance(place, bytes)}.items()  # Equal blobs are one.
     named = {place: weight for place, weight in reversed(weights) if isinstance(place, str)}
@@ -100,6 +102,7 @@ def inspect(pte: FilePath, *, method: str | None = None, data: DataFiles = None)
         requirements=requirements,
         weights_apart=_by_size(_stored_once(outside)),
         missing_weights=_by_size(named.values()),
+        memory=memory,
         notes=[],
     )
 

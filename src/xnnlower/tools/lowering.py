@@ -8,12 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, cast
 
+from rich.filesize import decimal as file_size
+
 from xnnlower.judging.ceilings import asked_for
 from xnnlower.judging.verdict import Verification, verify_prepared
 from xnnlower.loading.models import ModelSource
 from xnnlower.pipeline.coverage import Explanation
 from xnnlower.pipeline.options import ModelOptions, Options
 from xnnlower.pipeline.preparing import prepare
+from xnnlower.serialization.memory import Memory
 from xnnlower.stock.device import connected, raising_faults
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.arrays import Inputs
@@ -24,6 +27,8 @@ from xnnlower.tools.pages import page
 
 if TYPE_CHECKING:
     from xnnlower.judging.assessing import Accuracy
+
+_MUCH_MEMORY = 500e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +53,6 @@ def lower(
     *,
     data: FilePath | None = None,
     tune: bool = False,
-    threads: int = 1,
     device: FilePath | None = None,
     serial: str | None = None,
     check: bool = True,
@@ -61,7 +65,7 @@ def lower(
     """Lower the model, check the result against eager, and only then replace `output`."""
     if data is not None and Path(data).suffix != ".ptd":
         raise ToolError(f"--data names the file to write the weights to, so {data} must end in .ptd")
-    options = Options.of(given, data_tag=None if data is None else Path(data).stem, threads=threads)
+    options = Options.of(given, data_tag=None if data is None else Path(data).stem)
 
     def check_outputs(data_paths: Iterable[FilePath | None]) -> None:
         written = [path for path in (output, save_plan, html, *data_paths) if path is not None]
@@ -100,8 +104,14 @@ def lower(
             raise CheckFailed(f"{output} was not written: {problem}", verification)
         if prepared.quantized:
             from xnnlower.judging.assessing import assess  # Slow to import.
+            from xnnlower.judging.drawbacks import drawbacks
 
             accuracy, warnings = assess(prepared, bundle, explanation, process, progress)
+            prepared.notes.extend(drawbacks(prepared, options, bundle))
+    if options.max_memory and explanation.memory and explanation.memory.total > options.max_memory * 1e6:
+        warnings.append(_over_the_limit(explanation.memory, options.max_memory))
+    elif not options.max_memory and explanation.memory and explanation.memory.activations > _MUCH_MEMORY:
+        prepared.notes.append("A phone may end an app that takes this much memory. --max-memory trades time for it.")
     files = {output: bundle.pte} | {data_paths[name]: content for name, content in bundle.data.items()}
     with contextlib.ExitStack() as drafts:  # None replaces its file before all are written.
         sizes = [drafts.enter_context(replacing(path)).write(cast(bytes, content)) for path, content in files.items()]
@@ -124,6 +134,16 @@ def lower(
         with replacing(html) as file:
             file.write(report.to_html().encode(errors="replace"))
     return report
+
+
+def _over_the_limit(memory: Memory, megabytes: float) -> str:
+    if memory.weights > memory.activations:
+        advice = f"Its weights alone take {file_size(memory.weights)}, which --quantize makes less."
+    else:
+        advice = (
+            "Bands cannot split inputs, outputs, a dynamic axis, or a tensor that is averaged whole and read again."
+        )
+    return f"Running takes {file_size(memory.total)}, more than the {megabytes:g} MB of --max-memory. {advice}"
 
 
 def _data_path(name: str, output: FilePath, data: FilePath | None) -> Path:

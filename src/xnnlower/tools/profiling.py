@@ -38,6 +38,14 @@ class Total:
 
 
 @dataclasses.dataclass(frozen=True)
+class Unscaled(Total):
+    """A module's operators of one kind, to which the other threads add little."""
+
+    module: str
+    speedup: float  # Over one thread.
+
+
+@dataclasses.dataclass(frozen=True)
 class Profile(Report):
     path: str
     threads: int
@@ -45,6 +53,7 @@ class Profile(Report):
     operators: list[OperatorProfile]  # In the order they ran.
     kinds: list[Total]  # Slowest first.
     modules: list[Total]  # Slowest first. Each has its own operators, without those of its children.
+    unscaled: list[Unscaled] = dataclasses.field(default_factory=list)  # Those that lose most time come first.
 
     def share(self, milliseconds: float) -> float:
         return milliseconds / self.milliseconds if self.milliseconds else 0.0
@@ -77,20 +86,24 @@ def profile(
     progress: Progress = no_progress,
 ) -> Profile:
     """Time each operator. Without `inputs`, random ones are made at the file's sizes."""
-    data = listed(data)
+    data = files = listed(data)
     pages = [(path, render) for path, render in ((html, Profile.to_html), (trace, Profile.to_trace)) if path]
     for path, _ in pages:
         check_writable(path, [pte, data, inputs])
     notes: list[str] = []
     with reading_files():
         model = LanguageModel.of(read_pte(pte)) if method == "forward" and inputs is None and not data else None
-        if model:
-            progress(f"Timing {runs} runs")
-            operators = profile_language_model(pte, model, phase or "decode", threads, runs, notes)
-        elif phase:
+        if phase and not model:
             raise ToolError("--phase is for a language model's file, without --inputs, --method or --data")
-        else:
-            operators = _profile_method(pte, inputs, method, data, threads, runs, notes, progress)
+
+        def timed(count: int, notes: list[str]) -> list[OperatorProfile]:
+            if not model:
+                return _profile_method(pte, inputs, method, files, count, runs, notes, progress)
+            progress(f"Timing {runs} runs")
+            return profile_language_model(pte, model, phase or "decode", count, runs, notes)
+
+        operators = timed(threads, notes)
+        unscaled = _unscaled(operators, timed(1, []), threads) if threads > 1 else []
     has_sources = any(row.op for row in operators)
     if not has_sources:
         notes.append("The file does not record modules or source lines. Those that xnnlower writes do.")
@@ -101,6 +114,7 @@ def profile(
         operators=operators,
         kinds=_totals([(row.name, row) for row in operators]),
         modules=_totals([(row.module or "(top level)", row) for row in operators if has_sources]),
+        unscaled=unscaled,
         notes=notes,
     )
     for path, render in pages:
@@ -163,6 +177,20 @@ def _profile_steps(
             shapes = tuple(tensor.shape for tensor in step.tensors)
             rows.append(OperatorProfile(name, step.milliseconds, (), shapes, 0, 0.0, "", OUTSIDE, ""))
     return rows
+
+
+def _unscaled(together: list[OperatorProfile], alone: list[OperatorProfile], threads: int) -> list[Unscaled]:
+    """Those that gain under half of what the threads could give."""
+    times: dict[tuple[str, str], tuple[list[float], list[float]]] = collections.defaultdict(lambda: ([], []))
+    for side, rows in enumerate((together, alone)):
+        for row in rows:
+            times[row.name, row.module][side].append(row.milliseconds)
+    groups = [
+        Unscaled(name, sum(many), len(many), module, sum(one) / sum(many))
+        for (name, module), (many, one) in times.items()
+        if sum(many) and 0 < sum(one) < sum(many) * (1 + threads) / 2
+    ]
+    return sorted(groups, key=lambda group: -group.milliseconds * (1 - group.speedup / threads))
 
 
 def _totals(rows: list[tuple[str, OperatorProfile]]) -> list[Total]:

@@ -61,8 +61,7 @@ def borders_of(static: Collection[Part]) -> dict[fx.Node, Border]:
 
 def ladder(quantizer: Quantizer, options: Mapping[Part, Collection[str]], losses: Losses, prefer: str) -> list[Rung]:
     """From the cheapest plan to the most accurate. A part with one option keeps it."""
-    target, count = quantizer.target, len(quantizer.samples)
-    elements = {node: total / count for node, total in quantizer.survey.elements.items()}
+    target, elements = quantizer.target, quantizer.mean_elements
     speed, size = (1, _TIE_BREAKER) if prefer == "speed" else (_TIE_BREAKER, 1)
     sized = [part for part in options if not part.obstacle]
     size /= sum(stored_bytes(part, "float32", target) for part in sized) or 1
@@ -95,6 +94,25 @@ def ladder(quantizer: Quantizer, options: Mapping[Part, Collection[str]], losses
             rungs.append(Rung(choices, *map(float, totals)))
     plain = {part: "float32" if "float32" in each else next(iter(each)) for part, each in terms.items()}
     return rungs if rungs[-1].choices == plain else [*rungs, Rung(plain, 1 + _TIE_BREAKER, 0.0)]
+
+
+def time_over_float(quantizer: Quantizer, choices: Choices) -> dict[str, float]:
+    """For each kind of CPU that the target stands for, the plan's time as a share of float32's."""
+    target, elements = quantizer.target, quantizer.mean_elements
+    borders = borders_of([part for part, precision in choices.items() if precision == "static"])
+    converted = sum(
+        elements[tensor]
+        for tensor, border in borders.items()
+        if border.has_float_side or any(choices[part] != "static" for part in border.parts)
+    )
+    # Groups of 32 have a kernel of their own, which is no faster than that of 8 bits.
+    priced = {part: "dynamic" if x == "int4-groups" else x for part, x in choices.items() if not part.obstacle}
+    ratios = {}
+    for cpu in target.row.rates:
+        own = sum(time_of(cpu, part, precision, elements, target) for part, precision in priced.items())
+        plain = sum(time_of(cpu, part, "float32", elements, target) for part in priced)
+        ratios[cpu.name] = (own + converted * cpu.conversion) / plain if plain else 1.0
+    return ratios
 
 
 def _cheapest(
