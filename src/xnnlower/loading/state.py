@@ -1,6 +1,6 @@
 """The buffers that a model writes to, and that its methods share."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import fx
@@ -17,8 +17,9 @@ def written_buffers(program: ExportedProgram) -> set[str]:
     return {*program.graph_signature.buffers_to_mutate.values(), *in_place}
 
 
-def first_values(programs: Sequence[ExportedProgram], buffers: Collection[str]) -> dict[str, torch.Tensor]:
-    return {name: x.detach() for program in reversed(programs) for _, name, x in _buffers(program) if name in buffers}
+def first_values(programs: Iterable[ExportedProgram], buffers: Collection[str]) -> dict[str, torch.Tensor]:
+    used = [(name, x.detach()) for program in programs for _, name, x in _buffers(program) if name in buffers]
+    return dict(reversed(used))
 
 
 def _buffers(program: ExportedProgram) -> list[tuple[fx.Node, str, torch.Tensor]]:
