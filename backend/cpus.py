@@ -157,12 +157,12 @@ _AVX2 = Kernels(
         transposed_element=0.34,
         interleaved_row=0.5,
         uncached_byte=0.02,
-        # These are from an Ice Lake Xeon. The row below has twice its times throughout.
+        # These are from an Ice Lake Xeon. Its barrier of 1.6 µs is halved, since this core is about twice as fast.
         distant_byte=0.05,
         table_byte=0.33,
-        barrier=1600,
-        shared_byte=0.04,
-        gathered_byte=0.04,
+        barrier=800,
+        shared_byte=0.02,
+        gathered_byte=0.06,
     ),
 )
 # Products are fast beside the memory here, so a copy pays for itself less often.
