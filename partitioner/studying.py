@@ -118,7 +118,7 @@ class _Learner:
         noisy = [source for source in node.all_input_nodes if source in self._noisy]
         is_learned = effect.traits & Trait.WEIGHTED and any(source in self._constants for source in noisy)
         inherits = any(x not in self._constants for x in noisy) and not effect.traits & (Trait.FRESH | Trait.STEP)
-        if (is_float(node) or tensors_of(node)[0].is_complex()) and (effect.traits & _BLURS or is_learned or inherits):
+        if is_float(node) and (effect.traits & _BLURS or is_learned or inherits):
             self._noisy.add(node)
         self._results[node] = effect.ranges()
         return self._results[node][0]

@@ -47,7 +47,8 @@ def in_bands(outputs: Sequence[Node], price: Price, limit: float | None) -> list
     graphs += [_for_memory(each, peak / share) for each in (lean, outputs) for share in _SHARES_OF_PEAK]
     options = [(_peak(graph), price(in_order(graph)), graph) for graph in graphs]
     if limit is None:
-        options = [option for option in options if option[1] <= _TIME_FOR_MEMORY * price(order)] or options[:1]
+        most_time = _TIME_FOR_MEMORY * price(order)
+        options = [option for option in options if option[1] <= most_time] or options[:1]
         limit = 1.2 * min(peak for peak, _, _ in options)
     return min(options, key=lambda option: (max(option[0], limit), option[1]))[2]
 

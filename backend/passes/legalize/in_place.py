@@ -45,10 +45,9 @@ def without_overwritten_operands(outputs: Sequence[Node]) -> list[Node]:
         return list(outputs)
 
     new: dict[Node, Node] = {}
-    originals, last = iter(order), next(reversed(exposed), None)
+    last = next(reversed(exposed), None)
 
     def changed(node: Node, original: Node) -> Node:
-        original = next(originals)
         node = node.but(inputs=node.inputs[::-1]) if original in swapped else node
         if original is last:
             node = _depending_on(node, [new[source] for small in exposed.values() for source in small])
