@@ -23,6 +23,8 @@ INPUT_NAMES_METHOD = "xnnlower_input_names"
 # Where state is passed, another returns the names of each method's last results, which are its new state.
 STATE_NAMES_METHOD = "xnnlower_state_names"
 INITIAL_STATE_METHOD = "initial_state"
+# A third marks a method that reads its inputs where they lie. Any other first copies them into memory of its own.
+BORROWING_METHOD = "xnnlower_borrows_inputs"
 
 DataFiles = FilePath | Sequence[FilePath] | None  # The .ptd files of a .pte.
 
@@ -35,8 +37,13 @@ def state_names_method(method: str) -> str:
     return f"{STATE_NAMES_METHOD}.{method}"
 
 
+def borrowing_method(method: str) -> str:
+    return f"{BORROWING_METHOD}.{method}"
+
+
 def own_methods(program: Program) -> list[str]:
-    return [name for name in program.methods if not name.startswith((INPUT_NAMES_METHOD, STATE_NAMES_METHOD))]
+    ours = INPUT_NAMES_METHOD, STATE_NAMES_METHOD, BORROWING_METHOD
+    return [name for name in program.methods if not name.startswith(ours)]
 
 
 def passes_state(program: Program) -> bool:

@@ -15,7 +15,13 @@ from torch.export import ExportedProgram
 
 from xnnlower.backend.reading.calls import name_of
 from xnnlower.loading.programs import has_loadable_layout
-from xnnlower.loading.pte_files import INITIAL_STATE_METHOD, STATE_NAMES_METHOD, input_names_method, state_names_method
+from xnnlower.loading.pte_files import (
+    INITIAL_STATE_METHOD,
+    STATE_NAMES_METHOD,
+    borrowing_method,
+    input_names_method,
+    state_names_method,
+)
 from xnnlower.loading.sizes import input_nodes
 from xnnlower.loading.state import first_values
 from xnnlower.loading.tags import tagged_weights
@@ -89,10 +95,17 @@ def _written(
     written = {name for program in programs for name in program.graph_signature.buffers_to_mutate.values()}
     state = first_values(programs, written)
     passes_state = any(name.startswith(STATE_NAMES_METHOD) for name in edge.config_methods)
+    borrowing = {name for name in edge.methods if borrowing_method(name) in edge.config_methods}
+
+    def planning(method: str | None) -> MemoryPlanningPass:
+        return MemoryPlanningPass(
+            _with_results_apart if passes_state else None,
+            alloc_graph_input=method not in borrowing,
+            share_mutable_buffers=len(programs) > 1 and bool(state) and not borrowing,
+        )
+
     config = ExecutorchBackendConfig(
-        memory_planning_pass=MemoryPlanningPass(
-            _with_results_apart if passes_state else None, share_mutable_buffers=len(programs) > 1 and bool(state)
-        ),
+        memory_planning_pass=planning(None) if not borrowing else {name: planning(name) for name in edge.methods},
         emit_mutable_buffer_names=True,
         run_reinplace_pass=all(map(_may_write_in_place, programs)),
     )

@@ -1,10 +1,12 @@
 """How a model is to be lowered, whichever command asks for it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xnnlower.quantization.schemes import QuantizationOptions, Request, request_of
+from xnnlower.stock.bundle import Bundle
+from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError
 
 
@@ -24,6 +26,14 @@ class ModelOptions(QuantizationOptions, total=False):
 
 
 @dataclasses.dataclass(frozen=True)
+class Contract:
+    """What a file owes the app that it was made for, beyond its methods' results."""
+
+    constant_methods: Mapping[str, Any]
+    accept: Callable[[Bundle, StockProcess], None]  # The last check before the file is written. Raises CheckFailed.
+
+
+@dataclasses.dataclass(frozen=True)
 class Options:
     request: Request | None
     method: str | None = None
@@ -38,6 +48,7 @@ class Options:
     tune: Any = False
     threads: int | None = None
     max_memory: float | None = None  # In megabytes.
+    contract: Contract | None = None
 
     @staticmethod
     def of(given: ModelOptions, **own: Any) -> "Options":

@@ -12,7 +12,7 @@ from xnnlower.loading.models import Model, ModelSource, for_each_method, load_pr
 from xnnlower.loading.passing import PassedState
 from xnnlower.loading.programs import slots_of, with_arrays
 from xnnlower.loading.pte_files import INITIAL_STATE_METHOD, state_names_method
-from xnnlower.loading.state import shared_buffers
+from xnnlower.loading.state import shared_buffers, written_buffers
 from xnnlower.loading.tags import with_storage_marks
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.pipeline.building import partitioners, to_bytes, to_edge
@@ -42,7 +42,7 @@ class Prepared:
 
     def lowered(self) -> tuple[Bundle | None, Explanation]:
         """A search has lowered a model of one method already."""
-        if self.quantized and len(self.programs) == 1:
+        if self.quantized and len(self.programs) == 1 and not self.constant_methods:
             (method,), (program,) = self.quantized.methods.values(), self.programs.values()
             if method.lowered and method.program is program:
                 return method.lowered
@@ -69,8 +69,10 @@ def prepare(source: ModelSource, inputs: Inputs, options: Options, progress: Pro
     data = {name: with_folders_listed(each, notes) for name, each in data.items()}
     models, passing, shared = originals, None, shared_buffers(exported)
     # As an argument, what another method writes is never taken for a weight, and its samples are real.
-    if shared and (state == "passed" or request or precision == "fp16"):
-        passing = PassedState(originals, shared)
+    # A contract's samples are calls in their order, so the same goes for what a method keeps to itself.
+    passed = sorted(set(shared).union(*map(written_buffers, exported.values()))) if options.contract else shared
+    if passed and (state == "passed" or request or precision == "fp16"):
+        passing = PassedState(originals, passed)
         data |= _with_state(passing, originals, data, notes)
         models = passing.models()
     models = {name: models[name] for name in wanted}
@@ -97,14 +99,14 @@ def prepare(source: ModelSource, inputs: Inputs, options: Options, progress: Pro
         }
         models = originals
     programs = with_storage_marks(programs, exported, options.data_tag)
-    constant_methods = {}
+    constant_methods = dict(options.contract.constant_methods) if options.contract else {}
     if passing and state == "passed":
         if INITIAL_STATE_METHOD in exported:
             raise ToolError(f"--state passed adds a method {INITIAL_STATE_METHOD}, so rename the model's own")
         if passing.result_names(INITIAL_STATE_METHOD):
             models[INITIAL_STATE_METHOD] = passing.initial()
             programs[INITIAL_STATE_METHOD] = models[INITIAL_STATE_METHOD].program
-        constant_methods = {state_names_method(name): passing.result_names(name) for name in programs}
+        constant_methods |= {state_names_method(name): passing.result_names(name) for name in programs}
     elif shared:
         notes.append(sharing_advice(shared))
     elif state == "passed":

@@ -14,7 +14,7 @@ from xnnlower.judging.ceilings import asked_for
 from xnnlower.judging.verdict import Verification, verify_prepared
 from xnnlower.loading.models import ModelSource
 from xnnlower.pipeline.coverage import Explanation
-from xnnlower.pipeline.options import ModelOptions, Options
+from xnnlower.pipeline.options import Contract, ModelOptions, Options
 from xnnlower.pipeline.preparing import prepare
 from xnnlower.serialization.memory import Memory
 from xnnlower.stock.device import connected, raising_faults
@@ -60,12 +60,13 @@ def lower(
     save_plan: FilePath | None = None,
     html: FilePath | None = None,
     progress: Progress = no_progress,
+    _contract: Contract | None = None,
     **given: Unpack[ModelOptions],
 ) -> Lowering:
     """Lower the model, check the result against eager, and only then replace `output`."""
     if data is not None and Path(data).suffix != ".ptd":
         raise ToolError(f"--data names the file to write the weights to, so {data} must end in .ptd")
-    options = Options.of(given, data_tag=None if data is None else Path(data).stem)
+    options = Options.of(given, data_tag=None if data is None else Path(data).stem, contract=_contract)
 
     def check_outputs(data_paths: Iterable[FilePath | None]) -> None:
         written = [path for path in (output, save_plan, html, *data_paths) if path is not None]
@@ -102,6 +103,8 @@ def lower(
         if verification and not verification.passed:
             problem = next(outcome.problem for outcome in verification.checks if outcome.problem)
             raise CheckFailed(f"{output} was not written: {problem}", verification)
+        if process and _contract:
+            _contract.accept(bundle, process)
         if prepared.quantized:
             from xnnlower.judging.assessing import assess  # Slow to import.
             from xnnlower.judging.drawbacks import drawbacks
