@@ -30,6 +30,7 @@ class Contract:
     """What a file owes the app that it was made for, beyond its methods' results."""
 
     constant_methods: Mapping[str, Any]
+    exact_modules: Sequence[str]  # They stay in float32, whatever is asked for the rest.
     accept: Callable[[Bundle, StockProcess], None]  # The last check before the file is written. Raises CheckFailed.
 
 

@@ -77,16 +77,17 @@ def prepare(source: ModelSource, inputs: Inputs, options: Options, progress: Pro
         models = passing.models()
     models = {name: models[name] for name in wanted}
     programs = {name: model.program for name, model in models.items()}
-    quantized = None
+    quantized, exact = None, options.contract.exact_modules if options.contract else ()
     if request:
         from xnnlower.pipeline.quantizing import quantize_methods  # Slow to import.
 
         target = Target.of(options.target, options.runtime)
-        quantized = quantize_methods(models, request, data, target, new_partitioner, notes, progress)
+        quantized = quantize_methods(models, request, data, target, exact, new_partitioner, notes, progress)
         programs |= {name: each.program for name, each in quantized.methods.items()}
     if precision == "fp16":
         kept = [options.keep_float32] if isinstance(options.keep_float32, str) else list(options.keep_float32)
         check_module_names(kept, programs.values())
+        kept += exact
         for name, model in models.items():
             samples = model.samples if data[name] is None else calibration_samples(model.program, data[name], notes)
             with failing_as("the model fails on its inputs in eager PyTorch"):
