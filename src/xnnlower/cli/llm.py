@@ -40,7 +40,7 @@ def add_commands(command: arguments.AddCommand) -> None:
     llm.add_argument(
         "--trust-remote-code", action="store_true", help="let the model run Python code that it comes with"
     )
-    llm.set_defaults(render=_export)
+    llm.set_defaults(render=render_export)
 
     generate = command("generate", "Answer a prompt with a language model's file, on ExecuTorch's LLM runner.")
     generate.add_argument("pte", metavar="PTE", help="a file from `xnnlower llm`")
@@ -54,7 +54,7 @@ def add_commands(command: arguments.AddCommand) -> None:
     generate.set_defaults(call=_generate_aloud, render=_generation)
 
 
-def _export(report: LlmExport, every_row: bool) -> Parts:
+def render_export(report: LlmExport, every_row: bool) -> Parts:
     precision = "float32" if report.quantize == "none" else report.quantize
     yield text(f"Wrote {report.path} ({file_size(report.bytes)}, {precision}) and {report.tokenizer}", "bold")
     yield text(f"{counted(report.delegates, 'delegate')}, and a context of {report.model.context} tokens.")

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rich.filesize import decimal as file_size
 from torch.export import ExportedProgram
 
-from xnnlower.backend.reading.calls import module_of
+from xnnlower.backend.reading.calls import is_within, module_of
 from xnnlower.backend.reading.constants import stored_tensors
 from xnnlower.backend.target import Target
 from xnnlower.loading.models import Model
@@ -57,7 +57,7 @@ def quantize_methods(
     request: Request,
     calibration: Mapping[str, Any],
     target: Target,
-    exact_modules: Collection[str],
+    exact_modules: Sequence[str],
     new_partitioner: Callable[[], XnnpackPartitioner],
     notes: list[str],
     progress: Progress,
@@ -75,7 +75,7 @@ def quantize_methods(
     with StockProcess() if request.bar else contextlib.nullcontext() as process, failing_as("quantizing failed"):
         quantizers = {name: Quantizer(models[name].program, target, progress) for name in names}
         for each in quantizers.values():
-            each.parts = [x for x in each.parts if module_of(x.nodes[0]).partition(".")[0] not in exact_modules]
+            each.parts = [x for x in each.parts if not is_within(module_of(x.nodes[0]), exact_modules)]
         planned = {name: request.plan.precisions(name, each.parts) for name, each in quantizers.items() if request.plan}
         for name, quantizer in quantizers.items():
             progress(f"Quantizing {name}" if len(models) > 1 else "Quantizing")
