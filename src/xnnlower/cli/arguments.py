@@ -47,14 +47,7 @@ def build_parser(*command_files: Callable[[AddCommand], None]) -> argparse.Argum
 
     lower = command("lower", "Write a .pte file, after checking it against eager PyTorch.")
     _add_model(lower)
-    lower.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
-    lower.add_argument("--data", metavar="PTD", help="write the weights apart, to this file")
-    _add_tuning(lower)
-    _add_tolerance(lower)
-    lower.add_argument("--no-check", dest="check", action="store_false", help="write the file without running it")
-    lower.add_argument("--save-plan", metavar="JSON", help="write each layer's precision, to edit and give as --plan")
-    lower.add_argument("--html", metavar="FILE", help="write a page on the accuracy of the quantized file")
-    _add_all(lower)
+    add_writing(lower)
 
     explain = command("explain", "Say what is delegated, what is not and why, and whether the file will load.")
     _add_model(explain)
@@ -115,6 +108,21 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         help="passed makes the buffers that methods share their results and arguments, as Android and iOS need "
         "(default: shared)",
     )
+    add_lowering(parser)
+
+
+def add_writing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", required=True, metavar="PTE", help="the file to write")
+    parser.add_argument("--data", metavar="PTD", help="write the weights apart, to this file")
+    _add_tuning(parser)
+    _add_tolerance(parser)
+    parser.add_argument("--no-check", dest="check", action="store_false", help="write the file without running it")
+    parser.add_argument("--save-plan", metavar="JSON", help="write each layer's precision, to edit and give as --plan")
+    parser.add_argument("--html", metavar="FILE", help="write a page on the accuracy of the quantized file")
+    _add_all(parser)
+
+
+def add_lowering(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
     parser.add_argument(
         "--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file (default: 1.4.1)"
@@ -165,6 +173,10 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 def _add_pte(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pte", metavar="PTE", help="a file from this or the stock partitioner")
     parser.add_argument("--method", metavar="NAME", help="the method to run (default: forward)")
+    add_running(parser)
+
+
+def add_running(parser: argparse.ArgumentParser) -> None:
     _add_data(parser)
     parser.add_argument("--threads", type=count, metavar="N", help="threads to run on (default: 1)")
 

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from xnnlower import tools
-from xnnlower.cli import llm
+from xnnlower.cli import llm, tasks
 from xnnlower.cli.arguments import build_parser
 from xnnlower.cli.rendering import Parts, render
 from xnnlower.cli.terminal import consoles, showing_progress, text
@@ -22,7 +22,7 @@ _SIGNALLED = 128  # Plus the signal's number, as a shell has it.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = vars(build_parser(llm.add_commands).parse_args(argv))
+    options = vars(build_parser(tasks.add_commands, llm.add_commands).parse_args(argv))
     debug = options.pop("debug", False)
     with unwinding_on_termination(), consoles(keep_noise=debug) as (results, messages):
         try:

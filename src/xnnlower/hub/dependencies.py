@@ -1,4 +1,4 @@
-"""What language models need beyond this package's own dependencies."""
+"""What pretrained models need beyond this package's own dependencies."""
 
 import importlib.util
 
@@ -11,6 +11,11 @@ def require_transformers() -> None:
         raise ToolError(
             "language models need transformers, which xnnlower's extra `llm` installs: pip install '.[llm]'"
         )
+
+
+def require_for_tasks(*modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise ToolError(f"this needs {missing[0]}, which xnnlower's extra `hub` installs: pip install '.[hub]'")
 
 
 def require_attention_kernels() -> None:

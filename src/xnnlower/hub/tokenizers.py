@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +45,27 @@ def save_tokenizer(tokenizer: Any, folder: Path, process: StockProcess, notes: l
     return sorted(token_ids(stored).values())
 
 
-def _try_in_runner(tokenizer: Any, file: Path, process: StockProcess) -> None:
-    probes = tokenizer_probes(tokenizer)
+def shown_by_runner(file: Path, tokens: Sequence[int], process: StockProcess) -> list[str]:
+    """Each token by itself."""
+    return list(_in_runner(process, _shown, str(file.resolve()), tokens))
+
+
+def _shown(file: str, tokens: Sequence[int]) -> list[str]:
+    tokenizer = sessions.Tokenizer(file)
+    return [tokenizer.decode(token).decode(errors="replace") for token in tokens]
+
+
+def _in_runner(process: StockProcess, *call: Any) -> Any:
     try:
-        trips = process.call("apply", sessions.round_trips, str(file.resolve()), probes)
+        return process.call("apply", *call)
     except RuntimeFailure as failure:
         logged = _LOGGED_ERROR.search(process.log.read_text(errors="replace"))
         raise ToolError(f"{_REFUSAL}: {logged[1] if logged else failure}") from failure
+
+
+def _try_in_runner(tokenizer: Any, file: Path, process: StockProcess) -> None:
+    probes = tokenizer_probes(tokenizer)
+    trips = _in_runner(process, sessions.round_trips, str(file.resolve()), probes)
     for text, (tokens, shown) in zip(probes, trips, strict=True):
         expected = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if tokens != expected:

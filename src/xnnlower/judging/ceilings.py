@@ -13,6 +13,10 @@ QUANTIZED = 5e-2
 QUANTIZED_AGAINST_FLOAT = 0.25
 MAGNIFIED_ROUNDING = 1e-3
 LEAST_SQNR = 10.0  # In dB. Below it, the noise is a third of the signal.
+# Of a float32 file's answers against those of transformers' pipeline.
+LEAST_AGREEMENT = 0.95
+ANSWER = 1e-3
+ANSWER_ON_A_FRAME = 5e-2  # The pipeline rounds its resized image to whole levels, and the file does not.
 _LAYERS_NAMED = 3
 
 

@@ -39,14 +39,21 @@ def read_image(path: Path, dtype: np.dtype, sizes: Sequence[range], label: str) 
         raise ToolError(f"the shape of {label} does not say which axes are the height, width and channels of {path}")
     heights, widths, channels = sizes[-3:] if is_channel[-1] else (*sizes[-2:], sizes[-3])
     notes: list[str] = []
-    image, mode = _as_shown(path, notes), _MODES[channels[0]]
-    if mode != "RGBA" and np.asarray(image.getchannel("A")).min() < 255:
-        notes.append("Put transparent images on white.")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    mode = _MODES[channels[0]]
+    image = _as_shown(path, notes) if mode == "RGBA" else read_photograph(path, notes)
     size = int(np.clip(image.width, widths[0], widths[-1])), int(np.clip(image.height, heights[0], heights[-1]))
     notes.append(f"Read images as {mode}" + (f", stretched to fit {label}." if size != image.size else "."))
     pixels = np.atleast_3d(np.array(image.convert(mode).resize(size, Image.Resampling.BILINEAR)))
     return pixels if is_channel[-1] else pixels.transpose(2, 0, 1), notes
+
+
+def read_photograph(path: Path, notes: list[str]) -> Image.Image:
+    """Upright and opaque, in RGB."""
+    image = _as_shown(path, notes)
+    if np.asarray(image.getchannel("A")).min() < 255:
+        notes.append("Put transparent images on white.")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image.convert("RGB")
 
 
 def _open(file: BinaryIO) -> ImageFile.ImageFile:

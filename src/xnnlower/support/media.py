@@ -13,6 +13,15 @@ _NUMPY = re.compile(rb"\x93NUMPY|PK")
 _WAVE = re.compile(rb"(RIFF|RIFX|RF64)....WAVE", re.DOTALL)
 
 
+def is_wave(path: Path) -> bool:
+    return bool(_WAVE.match(_start_of(path)))
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(12)
+
+
 @dataclasses.dataclass(frozen=True)
 class Media:
     """A file that is read only once its input is known."""
@@ -23,11 +32,9 @@ class Media:
     @staticmethod
     def of(path: Path) -> "Media | None":
         """None for any other file. The readers are slow to import, so numpy's files get by without them."""
-        with path.open("rb") as file:
-            start = file.read(12)
-        if _NUMPY.match(start):
+        if _NUMPY.match(_start_of(path)):
             return None
-        if _WAVE.match(start):
+        if is_wave(path):
             from xnnlower.support.sounds import read_sound
 
             return Media(path, read_sound)

@@ -21,11 +21,12 @@ class Report:
 
     def to_json(self) -> str:
         """Every field but the contents of arrays. JSON has no infinity, so an unbounded error is null."""
-        fields = dataclasses.asdict(self, dict_factory=_without_infinities)
+        fields = dataclasses.asdict(self, dict_factory=_for_json)
         return json.dumps(
             {field.name: fields[field.name] for field in dataclasses.fields(self) if field.repr}, indent=2
         )
 
 
-def _without_infinities(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in fields}
+def _for_json(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    plain = ((name, value) for name, value in fields if not getattr(value, "ndim", 0))
+    return {name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in plain}

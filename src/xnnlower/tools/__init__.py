@@ -1,6 +1,6 @@
 """The function behind each command. docs/cli.md describes them.
 
-Names are imported on first use, so that `inspect`, `profile` and `run` start without torch.
+Names are imported on first use, so that `inspect`, `predict`, `profile` and `run` start without torch.
 """
 
 import importlib
@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from xnnlower.tools.inspecting import inspect
     from xnnlower.tools.llm_export import llm
     from xnnlower.tools.lowering import lower
+    from xnnlower.tools.predicting import predict
     from xnnlower.tools.profiling import profile
     from xnnlower.tools.running import run
+    from xnnlower.tools.task_export import export
     from xnnlower.tools.verifying import verify
 
 __all__ = [
@@ -24,10 +26,12 @@ __all__ = [
     "ToolError",
     "bench",
     "explain",
+    "export",
     "generate",
     "inspect",
     "llm",
     "lower",
+    "predict",
     "profile",
     "run",
     "verify",
@@ -35,10 +39,12 @@ __all__ = [
 _HOMES = {
     "bench": "benchmarking",
     "explain": "explaining",
+    "export": "task_export",
     "generate": "generating",
     "inspect": "inspecting",
     "llm": "llm_export",
     "lower": "lowering",
+    "predict": "predicting",
     "profile": "profiling",
     "run": "running",
     "verify": "verifying",

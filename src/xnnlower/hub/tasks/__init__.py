@@ -1,0 +1,1 @@
+"""Pretrained models for images, text and speech, as files that take what an app has and give its answer."""
