@@ -17,6 +17,7 @@ from xnnlower.backend import preprocess  # noqa: F401  (ExecuTorch finds a backe
 from xnnlower.backend.context import PLACEMENT, Context, Options, Placement, Stopwatch
 from xnnlower.backend.insides import BACKEND_ID, partitioning
 from xnnlower.backend.target import Target
+from xnnlower.partitioner.counted import missing_bound, restore_zeros, unbounded_counts, with_zeros
 from xnnlower.partitioner.planning import Policy, plan, unknown_modules
 from xnnlower.partitioner.preserving import operators_to_preserve
 from xnnlower.partitioner.report import Refusal
@@ -80,11 +81,15 @@ class XnnpackPartitioner(Partitioner):
         return respelled(exported_program, self._policy)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
-        return operators_to_preserve(ep, self._policy), None
+        with with_zeros(ep):
+            return operators_to_preserve(ep, self._policy), None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         if unknown := unknown_modules(exported_program, self._policy.float32_modules):
             warnings.warn(f"keep_float32 names no module of this method: {', '.join(unknown)}", stacklevel=2)
+        for count in unbounded_counts(exported_program):
+            warnings.warn(missing_bound(count), stacklevel=2)
+        restore_zeros(exported_program)
         decided = plan(exported_program, self._policy)
         tags = {}
         for number, delegate in enumerate(decided.delegates):

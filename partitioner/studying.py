@@ -112,9 +112,9 @@ class _Learner:
             self._noisy.update([node] * (parent in self._noisy and is_float(node)))
             return self._results[parent][min(index, len(self._results[parent]) - 1)]
         effect = self._effects[node] = Effect(node, self._constants)
-        for body in bodies_of(node):
-            is_sound = node.target not in _LOOPS and all(facts_of(x).range.is_finite for x in node.all_input_nodes)
-            self.forward(body.graph, inputs if is_sound else ANYTHING)
+        if bodies := bodies_of(node):
+            self._results[node] = [self._of_bodies(node, bodies, inputs)]
+            return self._results[node][0]
         noisy = [source for source in node.all_input_nodes if source in self._noisy]
         is_learned = effect.traits & Trait.WEIGHTED and any(source in self._constants for source in noisy)
         inherits = any(x not in self._constants for x in noisy) and not effect.traits & (Trait.FRESH | Trait.STEP)
@@ -122,6 +122,17 @@ class _Learner:
             self._noisy.add(node)
         self._results[node] = effect.ranges()
         return self._results[node][0]
+
+    def _of_bodies(self, flow: fx.Node, bodies: Sequence[fx.GraphModule], inputs: Range) -> Range:
+        """If a body keeps finite operands finite, so does a loop over it."""
+        is_sound = inputs.is_finite and all(facts_of(x).range.is_finite for x in flow.all_input_nodes)
+        for body in bodies:
+            self.forward(body.graph, inputs if is_sound else ANYTHING)
+        if is_sound and all(facts_of(x).range.is_finite for b in bodies for x in b.graph.output_node().all_input_nodes):
+            return Range()
+        for body in bodies if is_sound and flow.target in _LOOPS else ():
+            self.forward(body.graph, ANYTHING)
+        return ANYTHING
 
     def _asked(self, node: fx.Node, wanted: Need, step: fx.Node) -> tuple[Need, dict[fx.Node, Need]]:
         """The node's own need, and its operands'."""

@@ -3,7 +3,7 @@
 import math
 
 from xnnlower.backend.facts import facts_of
-from xnnlower.backend.ir.graph import in_order
+from xnnlower.backend.ir.graph import evaluate, in_order
 from xnnlower.backend.ir.kinds import MOVEMENT, Virtual
 from xnnlower.backend.ir.sizes import count_varying
 from xnnlower.backend.operators.registry import INTEGRAL, Call, Trait, config_of
@@ -30,7 +30,11 @@ def audited(visit):
     def visit_and_audit(node, tensor_of):
         results = visit(node, tensor_of)
         emitted = in_order([result.node for result in results if hasattr(result, "node")], _Earlier())
-        _audit(node, [each for each in emitted if not each.is_constant])
+        of_sizes = set()  # Computed from sizes and constants alone.
+        for each in emitted:
+            if each.is_constant or each.op is Virtual.ZEROS or (each.inputs and of_sizes.issuperset(each.inputs)):
+                of_sizes.add(each)
+        _audit(node, [each for each in emitted if each not in of_sizes])
         return results
 
     return visit_and_audit
@@ -42,12 +46,16 @@ def _audit(node, emitted):
     is_asked = facts_of(node).exact or "exact" not in config.parameters
     claims = {
         "to be exact": (is_exact and is_asked, _is_exact),
-        "only to move elements": (config.traits & Trait.MOVES, lambda each: each.op in _MOVING),
+        "only to move elements": (config.traits & Trait.MOVES, lambda each: each.op in _MOVING or _only_picks(each)),
         "to be tame": (config.traits & Trait.TAME, lambda each: each.op in _TAME),
     }
     for claim, (is_made, backs) in claims.items():
         against = {each.op.name for each in emitted if not backs(each)} if is_made else ()
         assert not against, f"{name_of(node)} claims {claim}, but emits {', '.join(sorted(against))}"
+
+
+def _only_picks(node):
+    return node.op in WEIGHTED and set(evaluate(node.inputs[1]).values.unique().tolist()) <= {0, 1}
 
 
 def _is_exact(node):

@@ -66,11 +66,11 @@ def narrow(x: Tensor, axis: int, start: Size, length: Size) -> Tensor:
     return cut.expand(shape)
 
 
-def strided(x: Tensor, axis: int, start: int, count: int, step: int) -> Tensor:
+def strided(x: Tensor, axis: int, start: int, count: Size, step: int) -> Tensor:
     """`count` elements, `step` apart, on a static axis."""
     if step == 1 or count == 1:
         return narrow(x, axis, start, count)
-    size = static(x.shape[axis], "a slice with a step")
+    size, count = static(x.shape[axis], "a slice with a step"), static(count, "a slice with a step")
     # Whole steps are cut out, beginning early rather than padding where the axis allows.
     begin = max(0, min(start, size - count * step))
     rows = pad(x, axis, -begin, begin + count * step - size)
@@ -95,6 +95,16 @@ def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
         raise NeedsStaticSize("the operands' dynamic sizes are not known to be equal")
     length = sum(tensor.shape[axis] for tensor in tensors)
     return _along(tensors, axis, length, lambda xs, at, _: nodes.concatenate(xs, at))
+
+
+def sliding_windows(x: Tensor, axis: int, size: int, step: int, count: int) -> Tensor:
+    """A static axis becomes two: the windows, and the elements of each."""
+    parts = -(-size // step)
+    rows = count + parts - 1
+    whole_steps = pad(x, axis, 0, rows * step - static(x.shape[axis], "a sliding window"))
+    steps = whole_steps.reshape((*x.shape[:axis], rows, step, *x.shape[axis + 1 :]))
+    shifted = [narrow(narrow(steps, axis, i, count), axis + 1, 0, min(step, size - i * step)) for i in range(parts)]
+    return concatenate(shifted, axis + 1)
 
 
 def gather(x: Tensor, axis: int, indices: Tensor | Sequence[int]) -> Tensor:

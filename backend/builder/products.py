@@ -1,13 +1,15 @@
 """Matrix products and softmax: the nodes that work on the innermost axes."""
 
+import math
+
 import torch
 
 from xnnlower.backend.builder.alignment import split_alike
-from xnnlower.backend.builder.movement import concatenate, narrow
+from xnnlower.backend.builder.movement import concatenate, narrow, pad
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.kinds import Virtual
-from xnnlower.backend.ir.sizes import count_varying, replaced, squeezed
+from xnnlower.backend.ir.sizes import count_varying, may_be_empty, replaced, squeezed
 from xnnlower.serialization.graph import MAX_RANK, Op
 
 _BAND = 32
@@ -25,6 +27,8 @@ def _rows(x: Tensor, inner: list[int]) -> list[list[int]]:
 
 
 def softmax(x: Tensor, axis: int) -> Tensor:
+    if may_be_empty(size := x.shape[axis]):
+        return narrow(softmax(pad(x, axis, 1, 0, -math.inf), axis), axis, 1, size)
     # An axis made of two dynamic ones could not be split again after the softmax.
     (pieces,), owners = split_alike([x], whole=[axis] if count_varying([x.shape[axis]]) else [])
     groups = _rows(pieces, [i for i in pieces.memory_order() if owners[i] == axis])
@@ -83,6 +87,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     matrix = _without_batch_copies(b)
     if b.is_constant and not count_varying(b.shape[-2:]) and all(size == 1 for size in matrix.shape[:-2]):
         return linear(a, matrix.reshape(b.shape[-2:]).permute((1, 0)))
+    if any(map(may_be_empty, (*shape, a.shape[-1]))):
+        return _padded_product(a, b)
     if count_varying(shape) <= 1:
         (a, b), _ = split_alike([a, b], whole=[len(batch), len(batch) + 1])
     split_shape = (*a.shape[:-1], b.shape[-1])
@@ -100,6 +106,22 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     right = b.stored([*groups, [columns], [rows]] if transposed else [*groups, [rows], [columns]])
     node = nodes.batch_matmul(left, right, transposed)
     return Tensor.restored(node, [*groups, [*shared, rows], [columns]], core_shape).expand(split_shape).reshape(shape)
+
+
+def _padded_product(a: Tensor, b: Tensor) -> Tensor:
+    """XNNPACK takes no empty matrix, and broadcasts an empty batch to one of 1. So each such axis gains zeros first."""
+    shape = (*a.shape[:-1], b.shape[-1])
+
+    def padded(x: Tensor) -> Tensor:
+        core = _without_batch_copies(x)
+        for axis, size in enumerate(core.shape):
+            core = pad(core, axis, int(may_be_empty(size)), 0)
+        return core.expand([size + may_be_empty(size) for size in x.shape])
+
+    result = matmul(padded(a), padded(b))
+    for axis, size in enumerate(shape):
+        result = narrow(result, axis, int(may_be_empty(size)), size)
+    return result
 
 
 def _without_batch_copies(x: Tensor) -> Tensor:

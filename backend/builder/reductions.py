@@ -8,14 +8,14 @@ import torch
 
 from xnnlower.backend.builder.alignment import split_alike
 from xnnlower.backend.builder.elementwise import add, as_tensor, divide, multiply, scaled, subtract, unary
-from xnnlower.backend.builder.movement import pad
+from xnnlower.backend.builder.movement import narrow, pad
 from xnnlower.backend.builder.products import matmul
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import running_total
 from xnnlower.backend.errors import NeedsStaticSize
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.sizes import Shape, Size, Varying, count_varying, largest, product
+from xnnlower.backend.ir.sizes import Shape, Size, Varying, count_varying, largest, may_be_empty, product
 from xnnlower.serialization.graph import SAME_PADDING, Op, Pooling
 
 _LONGEST_DYNAMIC_WINDOW = 2**16
@@ -88,6 +88,8 @@ def _mean_in_stages(source: Node) -> Node:
 
 
 def mean(x: Tensor, axes: Collection[int]) -> Tensor:
+    if any(may_be_empty(x.shape[axis]) for axis in axes):
+        return divide(total(x, axes), count(x, axes))
     shape = _reduced_shape(x.shape, axes)
     x, pieces = _pieces(x, axes)
     kept = _reduced_shape(x.shape, pieces)
@@ -123,6 +125,7 @@ def mean_square(x: Tensor, axes: Collection[int]) -> Tensor:
 def total(x: Tensor, axes: Collection[int], exact: bool = False) -> Tensor:
     """The sum. Static axes are padded to a power of two, so that scaling the mean back rounds nothing."""
     for axis in sorted(axes, key=x.memory_order().index):
+        x = pad(x, axis, 0, int(may_be_empty(x.shape[axis])))
         size = x.shape[axis]
         if isinstance(size, Varying) and exact:
             ones = add(Tensor.of(nodes.zeros(size)), 1.0).unsqueeze(1)
@@ -174,6 +177,9 @@ def window_groups(x: Tensor, axis: int) -> list[list[int]]:
         unused: list[list[int]] = [[]] * (3 - len(others))
         batch, height, channels = unused + others
         return [batch, height, [axis], channels]
+    if any(may_be_empty(x.shape[other]) for other in outer + inner):  # Only the batch may be.
+        moved = [other for other in inner if may_be_empty(x.shape[other])]
+        return [outer + moved, [], [axis], [other for other in inner if other not in moved]]
     # The kernel is vectorized over the last axis only.
     if largest(product(x.shape[other] for other in inner)) < 8:
         outer, inner = [], outer + inner
@@ -184,6 +190,8 @@ def length(size: Size) -> Tensor:
     """A size, as a scalar tensor."""
     if isinstance(size, int):
         return as_tensor(size)
+    if may_be_empty(size):
+        return subtract(length(size + 1), 1.0)
     ones = add(Tensor.of(nodes.zeros(size)), 1.0).reshape((1, size)).contiguous()
     return Tensor.of(nodes.batch_matmul(ones, ones, transposed=True)).reshape(())
 
@@ -192,4 +200,6 @@ def positions(size: Size) -> Tensor:
     """1, 2, ... up to `size`."""
     if isinstance(size, int):
         return as_tensor(torch.arange(1.0, size + 1))
+    if may_be_empty(size):
+        return narrow(subtract(positions(size + 1), 1.0), 0, 1, size)
     return running_total(add(Tensor.of(nodes.zeros(size)), 1.0), 0)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from xnnlower.backend.builder.movement import static
+from xnnlower.backend.builder.movement import narrow, static, strided
 from xnnlower.backend.builder.products import linear
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.layers import depthwise
-from xnnlower.backend.ir.sizes import Size, largest
+from xnnlower.backend.ir.sizes import Size, Varying, largest
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.serialization.graph import Convolution, Op, Pooling
 
@@ -98,6 +98,17 @@ def pool(op: Op, x: Tensor, slides: dict[int, Slide], channels: int | None = Non
     return x
 
 
+def stepped(x: Tensor, axis: int, start: int, count: Size, step: int) -> Tensor:
+    """`count` elements, `step` apart. Pooling is the one node with a step that follows a dynamic size."""
+    size = x.shape[axis]
+    if step == 1 or count == 1 or isinstance(size, int):
+        return strided(x, axis, start, count, step)
+    spare = size - start - (count - 1) * step - 1
+    dropped = 0 if isinstance(count, int) else spare.smallest if isinstance(spare, Varying) else spare
+    rest = narrow(x, axis, start, size - start - max(dropped, 0) * (largest(spare) >= step))
+    return narrow(pool(Op.MaxPooling2d, rest, {axis: Slide(stride=step)}), axis, 0, count)
+
+
 def running_total(x: Tensor, axis: int) -> Tensor:
     """Each step adds the three elements before, and reaches four times as far back as the last."""
     others = [other for other in range(x.rank) if other != axis and isinstance(x.shape[other], int)]
@@ -134,7 +145,7 @@ def convolve(x: Tensor, weight: Tensor, height: Slide, width: Slide, groups: int
     """`x` is [batch..., channels, height, width], and `weight` is as ATen has it."""
     if groups == 1 and height.but(dilation=1) == width.but(dilation=1) == Slide():
         return linear(x.move_axis(-3, -1), weight.reshape(weight.shape[:2])).move_axis(-1, -3)
-    layout = _nhwc(x)
+    layout = image_layout(x)
     node = convolution_node(x.stored(layout), weight.permute((0, 2, 3, 1)).contiguous(), height, width, groups)
     return Tensor.restored(node, layout, (*x.shape[:-3], node.shape[3], *node.shape[1:3]))
 
@@ -151,10 +162,10 @@ def deconvolve(x: Tensor, weight: Tensor, slides: Sequence[Slide], extra: Sequen
         adjustment_height=extra[0],
         adjustment_width=extra[1],
     )
-    layout = _nhwc(x)
+    layout = image_layout(x)
     node = nodes.make(Op.ConvTranspose2d, x.stored(layout), filter, params=params)
     return Tensor.restored(node, layout, (*x.shape[:-3], node.shape[3], *node.shape[1:3]))
 
 
-def _nhwc(x: Tensor) -> list[list[int]]:
+def image_layout(x: Tensor) -> list[list[int]]:
     return [list(range(x.rank - 3)), [x.rank - 2], [x.rank - 1], [x.rank - 3]]

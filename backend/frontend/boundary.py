@@ -10,7 +10,7 @@ from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import BFLOAT, FLOAT, HALF, Type, Virtual
-from xnnlower.backend.ir.sizes import shape_of
+from xnnlower.backend.ir.sizes import example, shape_of, size_of
 from xnnlower.backend.operators.quantization import quantized_type, stored_type
 from xnnlower.backend.reading.calls import value_of
 from xnnlower.serialization.graph import Datatype
@@ -48,7 +48,8 @@ def dim_order(value: torch.Tensor) -> list[int]:
     """The runtime hands a tensor over with its sizes in this order. A broadcast one counts as contiguous."""
     if 0 in [stride for stride in value.stride() if isinstance(stride, int)]:
         return list(range(value.dim()))
-    return list(map(int, dim_order_from_stride(value.stride())))
+    # On the symbols themselves, ExecuTorch would rule out zero, or fail to compare them.
+    return list(map(int, dim_order_from_stride(tuple(example(size_of(stride)) for stride in value.stride()))))
 
 
 def _input_type(node: fx.Node) -> Type:

@@ -7,6 +7,7 @@ from xnnlower.backend.context import Options
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.facts import facts_of
 from xnnlower.backend.ir.sizes import shape_of
+from xnnlower.backend.operators.boxes import MOST_CANDIDATES
 from xnnlower.backend.operators.registry import Call, OpConfig, Trait, aten, config_of
 from xnnlower.backend.reading.calls import defaults_of, target_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import Constants
@@ -46,6 +47,9 @@ def _unknown(node: fx.Node) -> Unsupported:
         return Unsupported("control flow runs outside, and calls the delegates in its bodies", "Nothing.")
     if target._opname in _TRAINING:
         return Unsupported("the model was exported in training mode", "Call model.eval() before exporting.")
+    if target.name() == "torchvision::nms":
+        reason = f"only up to {MOST_CANDIDATES:,} float32 boxes are suppressed, and only by to_edge_transform_and_lower"
+        return Unsupported(reason, "Take the best boxes with topk first.")
     if target is aten.embedding.default or not any(result.is_floating_point() for result in tensors_of(node)):
         return Unsupported("XNNPACK has no node for this integer or index work", _INTEGER_WORK)
     return Unsupported(

@@ -16,12 +16,13 @@ from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize, Unsupported
 from xnnlower.backend.facts import Need, facts_of
 from xnnlower.backend.frontend import boundary
+from xnnlower.backend.frontend.measures import Measures
 from xnnlower.backend.frontend.rounding import computes_in_half, is_rounded
 from xnnlower.backend.frontend.visiting import visit
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import FLOAT, HALF, Virtual
-from xnnlower.backend.ir.sizes import Size, Varying, example_shape, shape_of
+from xnnlower.backend.ir.sizes import Varying, example_shape, shape_of
 from xnnlower.backend.ir.weights import LARGE, Weights
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.casts import cast
@@ -39,7 +40,7 @@ class Emitter:
         self._constants = constants
         self._values: dict[fx.Node, Any] = {}
         self._labelled: set[Node] = set()
-        self._measures: dict[Size, tuple[Node, int]] = {}
+        self._measures = Measures()
         self._stored_elements: dict[fx.Node, int] = {}
         self.inputs: list[Node] = []
         for position, node in enumerate(inputs):
@@ -109,7 +110,7 @@ class Emitter:
             raise NeedsStaticSize("a step of it would be empty at the smallest sizes")
         for piece in (piece for tensor in tensors for piece in tensor.pieces if not piece.place):
             if isinstance(piece.size, Varying):
-                self._zeros(piece.size)
+                self._measures.zeros(piece.size)
         self._values[node] = results[0] if isinstance(value_of(node), torch.Tensor) else results
 
     def _value(self, node: fx.Node) -> Any:
@@ -132,28 +133,16 @@ class Emitter:
         """Mark the nodes that a visitor has just made, and resolve their dynamic zeros."""
         fresh = in_order(results, self._labelled)
         for node in fresh:
-            node.inputs = tuple(self._zeros(x.shape[0]) if x.op is Virtual.ZEROS else x for x in node.inputs)
+            node.inputs = tuple(self._measures.zeros(x.shape[0]) if x.op is Virtual.ZEROS else x for x in node.inputs)
             if node.op is not Virtual.ZEROS:
                 # A bias that does not join its layer must be added before the sum is rounded.
                 is_half = in_half and (node.op in WEIGHTED or not has_trait(origin, Trait.WEIGHTED))
                 node.origins, node.precision = (origin,), HALF if is_half else FLOAT
                 # The other needs are worked out node by node, once the weights can be read.
                 node.needs = facts_of(origin).needs & Need.EXACT
-                for axis, size in enumerate(node.shape):
-                    if isinstance(size, Varying):
-                        self._measures.setdefault(size, (node, axis))
+                self._measures.take_in(node)
         self._labelled.update(node for node in fresh if node.op is not Virtual.ZEROS)
         return fresh
-
-    def _zeros(self, size: Size) -> Node:
-        if size not in self._measures:
-            raise NeedsStaticSize("no tensor in the delegate has the dynamic size that it must be repeated to")
-        node, axis = self._measures[size]
-        for other in range(node.rank):
-            node = node if other == axis else nodes.narrow(node, other, 0, 1)
-        # Padding, unlike multiplying by zero, is clean whatever the values are.
-        column = nodes.reshape(nodes.convert(node, FLOAT), (1, size))
-        return nodes.reshape(nodes.narrow(nodes.pad_axis(column, 0, 1, 0), 0, 0, 1), (size,))
 
     @contextlib.contextmanager
     def _naming_dynamic_axes(self, node: fx.Node) -> Iterator[None]:

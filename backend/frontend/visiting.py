@@ -46,6 +46,8 @@ def visit(node: fx.Node, tensor_of: Callable[[fx.Node], Any]) -> list[Any]:
         given["used"] = [item_of(user)[1] for user in node.users if user.users]
     if "exact" in config.parameters:
         given["exact"] = facts_of(node).exact
+    if "finite" in config.parameters:
+        given["finite"] = all(facts_of(x).range.is_finite for x in node.all_input_nodes)
     result = config.visitor(**given)
     return result if isinstance(result, list) else [result]
 

@@ -3,33 +3,52 @@
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import Virtual
-from xnnlower.backend.ir.sizes import Size, divides, example, product, replaced
+from xnnlower.backend.ir.sizes import (
+    Size,
+    always,
+    count_varying,
+    divides,
+    example,
+    example_shape,
+    pointwise,
+    product,
+    replaced,
+    smallest,
+)
 from xnnlower.serialization import graph as wire
 from xnnlower.serialization.graph import BINARY, CONCATENATIONS, POOLINGS, UNARY, Datatype, Op
 
 
 class Cut(NamedTuple):
-    """Where a reshape has merged a batch into the axis, the stretch recurs in each of its `repeats`."""
+    """Where a reshape has merged a batch into the axis, the stretch recurs in each of its `repeats`.
+
+    Bounds that count from the end of a dynamic axis are dynamic too.
+    """
 
     axis: int
-    start: int
-    stop: int
+    start: Size
+    stop: Size
     repeats: Size = 1
 
     def period(self, node: Node) -> Size:
         return node.shape[self.axis] // self.repeats
 
+    @property
+    def length(self) -> Size:
+        return self.stop - self.start
+
     def share(self, node: Node) -> float:
-        return (self.stop - self.start) / example(self.period(node))
+        return example(self.length) / example(self.period(node))
 
     def shape(self, node: Node) -> tuple[Size, ...]:
-        return replaced(node.shape, self.axis, self.repeats * (self.stop - self.start))
+        return replaced(node.shape, self.axis, self.repeats * self.length)
 
 
 Reads = Sequence[tuple[Node, Cut | None]]  # None is the whole value.
@@ -44,14 +63,16 @@ class Step(NamedTuple):
 def hull(first: Cut | None, second: Cut | None) -> Cut | None:
     if first is None or second is None or (first.axis, first.repeats) != (second.axis, second.repeats):
         return None
-    return first._replace(start=min(first.start, second.start), stop=max(first.stop, second.stop))
+    if count_varying([first.start - second.start, first.stop - second.stop]):
+        return None
+    return first._replace(start=pointwise(min, first.start, second.start), stop=pointwise(max, first.stop, second.stop))
 
 
 def step_of(node: Node, cut: Cut) -> Step | None:
     """None if the node can only be computed whole."""
     rule = None if node.is_constant else _RULES.get(node.op)
     step = rule and rule(node, cut)
-    return step if step and step.cut.period(node) != step.cut.stop - step.cut.start else None
+    return step if step and step.cut.period(node) != step.cut.length else None
 
 
 def built(order: Sequence[Node], steps: Mapping[Node, Step]) -> dict[Node, Node]:
@@ -77,11 +98,13 @@ def built(order: Sequence[Node], steps: Mapping[Node, Step]) -> dict[Node, Node]
 
 
 def taken(node: Node, cut: Cut) -> Node:
-    if cut.repeats == 1 or cut.period(node) == cut.stop - cut.start:
-        return nodes.narrow(node, cut.axis, cut.start, cut.stop - cut.start) if cut.repeats == 1 else node
+    if cut.repeats == 1:
+        return nodes.narrow(node, cut.axis, cut.start, cut.length)
+    if cut.period(node) == cut.length:
+        return node
     outer, inner = product(node.shape[: cut.axis]) * cut.repeats, product(node.shape[cut.axis + 1 :])
     periods = nodes.reshape(node, (outer, cut.period(node), inner))
-    return nodes.reshape(nodes.narrow(periods, 1, cut.start, cut.stop - cut.start), cut.shape(node))
+    return nodes.reshape(nodes.narrow(periods, 1, cut.start, cut.length), cut.shape(node))
 
 
 def _reading(node: Node, cut: Cut, *cuts: Cut | None, **changes: object) -> Step:
@@ -139,7 +162,7 @@ def _reshaped(node: Node, cut: Cut) -> Step | None:
             return None
         # Both shapes can be cut only where the period's common blocks end.
         blocks = math.gcd(ours, theirs)
-        first, end = cut.start * blocks // ours, -(-cut.stop * blocks // ours)
+        first, end = cut.start * blocks // ours, (cut.stop * blocks + ours - 1) // ours
         cut = cut._replace(start=first * ours // blocks, stop=end * ours // blocks)
         read = read._replace(start=first * theirs // blocks, stop=end * theirs // blocks)
     return Step(cut, [(source, read)], lambda part: nodes.reshape(part, cut.shape(node)))
@@ -156,18 +179,34 @@ def _sliced(node: Node, cut: Cut) -> Step | None:
     )
 
 
+def _from_end(node: Node, cut: Cut) -> Step | None:
+    axis, dropped = node.params
+    if cut.axis != axis:
+        return _reading(node, cut, cut)
+    start = node.source.shape[axis] - dropped - node.shape[axis]
+    read = cut._replace(start=start + cut.start, stop=start + cut.stop)
+    return Step(cut, [(node.source, read)], lambda part: part) if cut.repeats == 1 else None
+
+
 def own_step(slice: Node, axis: int) -> Step | None:
     """All of a slice, from only that stretch of its source that it keeps along this axis."""
-    length = slice.shape[axis]
-    return _sliced(slice, Cut(axis, 0, length)) if isinstance(length, int) else None
+    whole = Cut(axis, 0, slice.shape[axis])
+    if slice.op is Virtual.FROM_END:
+        return _from_end(slice, whole)
+    return _sliced(slice, whole) if isinstance(whole.stop, int) else None
 
 
-def _clipped(node: Node, cut: Cut, start: int, stop: int) -> tuple[Cut, int, int] | None:
+def _clipped(node: Node, cut: Cut, start: Size, stop: Size) -> tuple[Cut, int, int] | None:
     """The part of a stretch that lies within the node's source, and how much lies before and after that."""
     size = node.source.shape[cut.axis]
-    if cut.repeats != 1 or not isinstance(size, int) or max(start, 0) >= min(stop, size):
+    within = Cut(cut.axis, pointwise(max, start, 0), pointwise(min, stop, size))
+    before, after = within.start - start, stop - within.stop
+    if cut.repeats != 1 or not (isinstance(before, int) and isinstance(after, int)):
         return None
-    return Cut(cut.axis, max(start, 0), min(stop, size)), max(-start, 0), max(stop - size, 0)
+    # What lies at a fixed distance from one end must be there at the smallest size.
+    fixed = [bound for bound in (within.stop, size - within.start) if isinstance(bound, int)]
+    is_there = always(operator.gt, within.length, 0) and max(fixed, default=0) <= smallest(size)
+    return (within, before, after) if is_there else None
 
 
 def _padded(node: Node, cut: Cut) -> Step | None:
@@ -180,49 +219,66 @@ def _padded(node: Node, cut: Cut) -> Step | None:
     return Step(cut, [(node.source, read)], lambda x: nodes.pad(x, before, after, node.params.padding_value))
 
 
+def _within(position: int, size: int) -> int:
+    return min(max(position, 0), size)
+
+
 def _joined(node: Node, cut: Cut) -> Step | None:
     if cut.axis != node.params.axis:
         return _reading(node, cut, *[cut] * len(node.inputs))
-    sizes = [size for part in node.inputs if isinstance(size := part.shape[cut.axis], int)]
-    if cut.repeats != 1 or len(sizes) < len(node.inputs):
-        return None
-    reads = [
-        (part, Cut(cut.axis, max(cut.start - start, 0), min(cut.stop - start, size)))
-        for part, size, start in zip(node.inputs, sizes, itertools.accumulate(sizes, initial=0), strict=False)
-        if start < cut.stop and start + size > cut.start
-    ]
-    return Step(cut, reads, lambda *parts: nodes.concatenate(parts, cut.axis))
+    reads, sizes = [], [part.shape[cut.axis] for part in node.inputs]
+    for part, size, start in zip(node.inputs, sizes, itertools.accumulate(sizes, initial=0), strict=False):
+        first, end = (pointwise(_within, bound - start, size) for bound in (cut.start, cut.stop))
+        if any(count_varying([bound, size - bound]) == 2 for bound in (first, end)):
+            return None  # It has no fixed distance from either end.
+        reads += [(part, Cut(cut.axis, first, end))] * (first != end)
+    return Step(cut, reads, lambda *parts: nodes.concatenate(parts, cut.axis)) if cut.repeats == 1 else None
 
 
 def _windowed(node: Node, cut: Cut) -> Step | None:
-    window = node.params
     if node.source.type.datatype is Datatype.QDINT8:
         return None
-    if cut.axis == 0 or (cut.axis == 3 and node.op in POOLINGS):
+    if cut.axis in (1, 2):
+        return _slid(node, cut)
+    if cut.axis == 0 or node.op in POOLINGS:
         return _reading(node, cut, cut)
-    if cut.axis == 3:
-        if node.op is not Op.Conv2d or window.groups > 1:
-            return None
-        return _by_outputs(node, cut, params=dataclasses.replace(window, group_output_channels=cut.stop - cut.start))
-    name, sides = ("height", ("top", "bottom")) if cut.axis == 1 else ("width", ("left", "right"))
-    stride, extent, padding = (getattr(window, x) for x in (f"stride_{name}", f"extent_{name}", f"padding_{sides[0]}"))
-    changes = {}
-    if node.op is Op.ConvTranspose2d:
-        first, last = -((extent - 1 - cut.start - padding) // stride), (cut.stop - 1 + padding) // stride
-        if not (clipped := _clipped(node, cut, first, last + 1)):
-            return None
-        read, changes[f"adjustment_{name}"] = clipped[0], 0
-        before = cut.start + padding - read.start * stride
-        after = (read.stop - 1) * stride + extent - (cut.stop + padding)
-    elif clipped := _clipped(node, cut, cut.start * stride - padding, (cut.stop - 1) * stride - padding + extent):
-        read, before, after = clipped
-    else:
+    if node.op is not Op.Conv2d or node.params.groups > 1:
         return None
-    is_dilated_pooling = node.op in POOLINGS and getattr(window, f"dilation_{name}") > 1
-    if min(before, after) < 0 or node.flags & wire.SAME_PADDING or is_dilated_pooling:
+    return _by_outputs(node, cut, params=dataclasses.replace(node.params, group_output_channels=cut.length))
+
+
+def _slid(node: Node, cut: Cut) -> Step | None:
+    """Along the height or width. What the window's reach has beyond the source becomes the new padding."""
+    name, near, far = ("height", "top", "bottom") if cut.axis == 1 else ("width", "left", "right")
+    stride, extent, dilation = (getattr(node.params, f"{field}_{name}") for field in ("stride", "extent", "dilation"))
+    if node.flags & wire.SAME_PADDING or (node.op in POOLINGS and dilation > 1):
         return None
-    changes |= {f"padding_{sides[0]}": before, f"padding_{sides[1]}": after}
-    return _reading(node, cut, read, params=dataclasses.replace(window, **changes))
+    is_transposed, padding = node.op is Op.ConvTranspose2d, getattr(node.params, f"padding_{near}")
+    if not (reach := (_spread_from if is_transposed else _covered)(node, cut, stride, extent, padding)):
+        return None
+    read, before, after = reach
+    changes = {f"padding_{near}": before, f"padding_{far}": after} | (
+        {f"adjustment_{name}": 0} if is_transposed else {}
+    )
+    return _reading(node, cut, read, params=dataclasses.replace(node.params, **changes))
+
+
+def _covered(node: Node, cut: Cut, stride: int, extent: int, padding: int) -> tuple[Cut, int, int] | None:
+    return _clipped(node, cut, cut.start * stride - padding, (cut.stop - 1) * stride - padding + extent)
+
+
+def _spread_from(node: Node, cut: Cut, stride: int, extent: int, padding: int) -> tuple[Cut, int, int] | None:
+    """A transposed convolution's padding is what it drops of the stretch that its pixels spread over."""
+    start, stop = cut.start + padding, cut.stop + padding
+    if not (clipped := _clipped(node, cut, (start - extent) // stride + 1, (stop - 1) // stride + 1)):
+        return None
+    read = clipped[0]
+    before, after = start - read.start * stride, (read.stop - 1) * stride + extent - stop
+    return (
+        (read, before, after)
+        if isinstance(before, int) and isinstance(after, int) and min(before, after) >= 0
+        else None
+    )
 
 
 def _resized(node: Node, cut: Cut) -> Step | None:
@@ -233,11 +289,10 @@ def _resized(node: Node, cut: Cut) -> Step | None:
         return None
     # Samples fall alike in each block. A block more on both sides keeps the edge rule away from the stretch.
     blocks = math.gcd(old, new)
-    first, end = max(cut.start * blocks // new - 1, 0), min(-(-cut.stop * blocks // new) + 1, blocks)
+    start, stop = example_shape(cut[1:3])
+    first, end = max(start * blocks // new - 1, 0), min(-(-stop * blocks // new) + 1, blocks)
     wide = Cut(cut.axis, first * new // blocks, end * new // blocks)
-    params = dataclasses.replace(
-        node.params, **{"new_height" if cut.axis == 1 else "new_width": wide.stop - wide.start}
-    )
+    params = dataclasses.replace(node.params, **{"new_height" if cut.axis == 1 else "new_width": wide.length})
     step = _reading(node, wide, Cut(cut.axis, first * old // blocks, end * old // blocks), params=params)
     inner = cut._replace(start=cut.start - wide.start, stop=cut.stop - wide.start)
     return Step(cut, step.reads, lambda part: taken(step.build(part), inner)) if end - first < blocks else None
@@ -255,6 +310,7 @@ _RULES: dict[Op | Virtual, Callable[[Node, Cut], Step | None]] = {
     Op.StaticTranspose: lambda node, cut: _reading(node, cut, cut._replace(axis=node.params.perm[cut.axis])),
     Op.StaticReshape: _reshaped,
     Op.StaticSlice: _sliced,
+    Virtual.FROM_END: _from_end,
     Op.StaticConstantPad: _padded,
     Op.StaticResizeBilinear2D: _resized,
 }

@@ -14,6 +14,7 @@ class Virtual(enum.Enum):
     UNREAD = enum.auto()  # A constant that is not computed yet. params: a function that returns its Weights
     ZEROS = enum.auto()  # Zeros along one dynamic axis. The emitter finds a tensor to measure them from.
     GATHER = enum.auto()  # inputs: data, constant indices. params: the axis
+    FROM_END = enum.auto()  # A slice of a dynamic axis. params: the axis, and how many elements follow the slice
     DEQUANTIZE = enum.auto()  # inputs: constant integers, scales and zero points, one of each for a block
     FIRST_GREATEST = enum.auto()  # The index of the greatest element along the width. params: an ArgMaxPooling
     INDICES = enum.auto()  # The second result of the ArgMaxPooling2d that it reads.
@@ -31,4 +32,6 @@ FLOAT = Type(Datatype.FP32)
 HALF = Type(Datatype.FP16)
 BFLOAT = Type(Datatype.BF16)
 
-MOVEMENT = frozenset({Op.StaticReshape, Op.StaticTranspose, Op.StaticSlice, Op.StaticConstantPad, *CONCATENATIONS})
+MOVEMENT = frozenset(
+    {Op.StaticReshape, Op.StaticTranspose, Op.StaticSlice, Op.StaticConstantPad, Virtual.FROM_END, *CONCATENATIONS}
+)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import FLOAT, Virtual
-from xnnlower.backend.ir.sizes import Varying, example
+from xnnlower.backend.ir.sizes import Varying, example, example_shape, planned, replaced
 from xnnlower.backend.ir.weights import Weights, all_finite
 from xnnlower.serialization.graph import Convolution, Op
 
@@ -103,6 +103,19 @@ def finished(result: Node, layer: Node) -> Node:
 def depthwise(source: Node, filter: Weights, **window: int) -> Node:
     params = Convolution(**window, groups=filter.values.shape[3], group_input_channels=1, group_output_channels=1)
     return nodes.make(Op.DepthwiseConv2d, source, nodes.constant(filter), params=params)
+
+
+def sampled(image: Node, axis: int, start: int, step: int, dropped: int) -> Node:
+    """Every `step`th row or column from `start`, up to `dropped` before the end. Negative numbers reach into zeros.
+
+    This follows a dynamic size. The filter's outer taps lie so far away that they only ever meet padding.
+    """
+    reach = planned(image.shape[axis]) + abs(start) + abs(dropped)
+    taps = torch.tensor([0.0, 1.0, 0.0]).view(example_shape(replaced((1, 1, 1, 1), axis, 3)))
+    name, before, after = ("height", "top", "bottom") if axis == 1 else ("width", "left", "right")
+    window = {"kernel_height": 1, "kernel_width": 1, f"kernel_{name}": 3, f"stride_{name}": step}
+    window |= {f"dilation_{name}": reach, f"padding_{before}": reach - start, f"padding_{after}": reach - dropped}
+    return depthwise(image, Weights(taps.expand(-1, -1, -1, example(image.shape[3]))), **window)
 
 
 def averaging_convolution(pooling: Node, quantized: bool = False) -> Node | None:

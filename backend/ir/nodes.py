@@ -1,14 +1,14 @@
 """Single nodes, on stored shapes. Their result shapes follow from XNNPACK's own rules."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from xnnlower.backend.errors import NeedsStaticSize, Unsupported
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
+from xnnlower.backend.ir.kinds import FLOAT, MOVEMENT, Type, Virtual
 from xnnlower.backend.ir.sizes import (
     Shape,
     Size,
@@ -17,6 +17,9 @@ from xnnlower.backend.ir.sizes import (
     count_varying,
     example,
     largest,
+    may_be_empty,
+    pointwise,
+    replaced,
     squeezed,
 )
 from xnnlower.backend.ir.weights import Weights
@@ -55,13 +58,37 @@ def has_true_shape(node: Node) -> bool:
     return all(always(_is_at_least, 0, 0 - difference, *others) for difference in differences)
 
 
-def shrinks_to_nothing(fresh: Iterable[Node], whole: Iterable[Shape]) -> bool:
-    """Whether a node runs out of elements at some size at which these shapes have some. A slice may just be empty."""
+def shrinks_to_nothing(fresh: Collection[Node], whole: Iterable[Shape]) -> bool:
+    """Whether a node runs out of elements at some size at which these shapes have some, or at which it must not.
+
+    A slice may just be empty.
+    """
+    if any(may_be_empty(size) for node in fresh for size in _needing_elements(node)):
+        return True
     least = {
         (size, int(node.op is not Op.StaticSlice)) for node in fresh for size in node.shape if isinstance(size, Varying)
     }
     others = {size for shape in whole for size in shape if isinstance(size, Varying) and size.smallest < 1}
     return not all(size.smallest >= n or always(_is_at_least, n, size, *others) for size, n in least)
+
+
+def _needing_elements(node: Node) -> Shape:
+    """The sizes at which XNNPACK refuses the node, or crashes, if they are zero."""
+    if node.op in wire.CONVOLUTIONS:
+        origin = node.source
+        while origin.op in MOVEMENT:
+            origin = origin.source
+        return node.source.shape[0 if origin.op is Virtual.DYNAMIC_QUANTIZE else 1 :]
+    match node.op:
+        case Op.Softmax:
+            return node.shape[-1:]
+        case Op.BatchMatrixMultiply:
+            return node.inputs[0].shape + node.inputs[1].shape
+        case Op.GlobalAvgPooling2d:
+            return node.source.shape[-3:-1]
+        case op if op in (*wire.POOLINGS, Op.StaticResizeBilinear2D, Virtual.FIRST_GREATEST):
+            return node.source.shape[-3:]
+    return ()
 
 
 def _is_at_least(least: int, size: int, *others: int) -> bool:
@@ -153,14 +180,28 @@ def narrow(source: Node, axis: int, start: Size, length: Size) -> Node:
         node = make(Op.StaticSlice, source, params=wire.Slice(offsets, sizes))
         if node.shape[axis] == length:
             return node
-    raise NeedsStaticSize("a slice's bounds depend on a dynamic size")
+    dropped = size - start - length
+    if not (isinstance(size, Varying) and isinstance(dropped, int) and _can_count_from_end(source, start, length)):
+        raise NeedsStaticSize("a slice's bounds depend on a dynamic size")
+    return Node(Virtual.FROM_END, (source,), replaced(source.shape, axis, length), (axis, dropped), type=source.type)
+
+
+def _can_count_from_end(source: Node, start: Size, length: Size) -> bool:
+    """With several dynamic axes it takes a filter, which keeps no fixed length, and whose channels are static."""
+    dynamic = count_varying(source.shape)
+    if dynamic == 1:
+        return isinstance(start, int) or isinstance(length, int)
+    fits = len(squeezed(source.shape)) <= 4 and dynamic <= 3
+    return isinstance(start, int) and fits and not any(map(may_be_empty, source.shape))
 
 
 def corner(source: Node) -> Node:
-    """Its first element, in float32."""
+    """Its first element, in float32, or zero if it has none."""
     source = source if source.rank else reshape(source, (1,))
     ones, zeros = (1,) * source.rank, (0,) * source.rank
-    return convert(Node(Op.StaticSlice, (source,), ones, wire.Slice(zeros, ones), type=source.type), FLOAT)
+    shape = tuple(pointwise(min, size, 1) if may_be_empty(size) else 1 for size in source.shape)
+    first = convert(Node(Op.StaticSlice, (source,), shape, wire.Slice(zeros, ones), type=source.type), FLOAT)
+    return first if shape == ones else corner(pad(first, zeros, ones))
 
 
 def pad(source: Node, before: Sequence[int], after: Sequence[int], value: float = 0.0) -> Node:

@@ -6,6 +6,8 @@ holds in the table holds at run time, and nothing here can put a guard on a symb
 
 A table covers every combination of values while there are at most 65,536. Beyond that it has the corners, the stretches
 next to them, and points between.
+
+A symbol that is counted at run time, such as the rows that a mask picks, is like any other, but may be zero.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from xnnlower.backend.errors import Unsupported
 
 _MOST_POINTS, _SAMPLED_POINTS = 2**16, 2**13
 _UNBOUNDED = 2**24
+_MOST_SYMBOLS = 8
 
 
 class _Symbol(NamedTuple):
@@ -34,9 +37,15 @@ class _Symbol(NamedTuple):
     example: int
     lowest: int
     values: int
+    is_counted: bool
 
 
-def _arithmetic(function: Callable[[int, int], int], swapped: bool = False) -> Callable[[Varying, Size], Size]:
+def _quotient(dividend: int, divisor: int) -> int | None:
+    """Any number of empty parts make an empty whole. A table then takes the count from where they are not empty."""
+    return None if dividend == divisor == 0 else dividend // divisor
+
+
+def _arithmetic(function: Callable[[int, int], Any], swapped: bool = False) -> Callable[[Varying, Size], Size]:
     return lambda size, other: pointwise(function, *((other, size) if swapped else (size, other)))
 
 
@@ -67,8 +76,8 @@ class Varying:
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__ = _arithmetic(operator.sub)
     __rsub__ = _arithmetic(operator.sub, swapped=True)
-    __floordiv__ = _arithmetic(operator.floordiv)
-    __rfloordiv__ = _arithmetic(operator.floordiv, swapped=True)
+    __floordiv__ = _arithmetic(_quotient)
+    __rfloordiv__ = _arithmetic(_quotient, swapped=True)
 
 
 Size = int | Varying
@@ -90,7 +99,9 @@ def _tabulated(function: Callable[..., int], *sizes: Size) -> Size:
         return size.table[tuple(slice(n) if symbol in size.symbols else None for symbol, n in lengths.items())]
 
     table = np.frompyfunc(function, len(sizes), 1)(*(aligned(x) if isinstance(x, Varying) else x for x in sizes))
-    kept = [axis for axis in range(table.ndim) if (table != table.take([0], axis)).any()]
+    is_open = np.equal(table, None) if function is _quotient else np.zeros(table.shape, bool)  # type: ignore[call-overload]
+    kept = [axis for axis in range(table.ndim) if ((table != table.take([0], axis)) & ~is_open).any()]
+    table[is_open] = 0
     table = table[tuple(slice(None) if axis in kept else 0 for axis in range(table.ndim))]
     return Varying(tuple(list(lengths)[axis] for axis in kept), table) if kept else table
 
@@ -120,7 +131,7 @@ def always(condition: Callable[..., bool], *sizes: Size) -> bool:
 
 
 def _divides(divisor: int, size: int) -> bool:
-    return divisor > 0 and size % divisor == 0
+    return size % divisor == 0 if divisor > 0 else size == divisor == 0
 
 
 def divides(divisor: Size, size: Size) -> bool:
@@ -136,7 +147,17 @@ def smallest(size: Size) -> int:
     """Errs on the low side. torch raises a lower bound of 1 to 2, and the runtime still takes 1."""
     if isinstance(size, int):
         return size
-    return 1 if any(symbol.lowest == 2 for symbol in size.symbols) else max(size.smallest, 1)
+    if may_be_empty(size):
+        return 0
+    return 1 if any(x.lowest == 2 and not x.is_counted for x in size.symbols) else max(size.smallest, 1)
+
+
+def is_counted(size: Size) -> bool:
+    return isinstance(size, Varying) and any(symbol.is_counted for symbol in size.symbols)
+
+
+def may_be_empty(size: Size) -> bool:
+    return isinstance(size, Varying) and size.smallest < 1 and is_counted(size)
 
 
 def largest(size: Size) -> int:
@@ -179,14 +200,22 @@ def shape_of(tensor: torch.Tensor) -> Shape:
 def size_of(size: int | torch.SymInt) -> Size:
     if isinstance(size, int):
         return size
-    environment, symbols = size.node.shape_env, []
-    assert environment is not None
-    for symbol in sorted(size.node.expr.free_symbols, key=str):
-        if symbol not in environment.backed_var_to_val:
-            raise Unsupported("a size depends on the data", "Give the tensor a size that follows from the inputs.")
-        span = symbol_range(symbol, environment, _UNBOUNDED)
-        symbols.append(_Symbol(str(symbol), int(environment.backed_var_to_val[symbol]), span.start, len(span)))
+    names = sorted(size.node.expr.free_symbols, key=str)
+    if len(names) > _MOST_SYMBOLS:
+        raise Unsupported(f"a size depends on more than {_MOST_SYMBOLS} others", "Nothing, unless it is slow.")
+    symbols = [_symbol(name, size.node.shape_env) for name in names]
     return pointwise(_formula(size.node.expr, tuple(symbol.example for symbol in symbols)), *map(_values, symbols))
+
+
+def _symbol(symbol: sympy.Symbol, shape_env: Any) -> _Symbol:
+    if symbol in shape_env.backed_var_to_val:
+        span = symbol_range(symbol, shape_env, _UNBOUNDED)
+        return _Symbol(str(symbol), int(shape_env.backed_var_to_val[symbol]), span.start, len(span), False)
+    bounds = shape_env.var_to_range[symbol]
+    if not -_UNBOUNDED < bounds.lower <= bounds.upper < _UNBOUNDED:
+        raise Unsupported("a size depends on the data, and has no bound", "Bound it with torch._check(size <= ...).")
+    lowest, highest = int(bounds.lower), int(bounds.upper)
+    return _Symbol(str(symbol), min(highest, max(2, (lowest + highest) // 2)), lowest, highest + 1 - lowest, True)
 
 
 def symbol_range(symbol: sympy.Symbol, shape_env: Any, unbounded: int | None = None) -> range:

@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 
-from xnnlower.backend.builder.elementwise import subtract
-from xnnlower.backend.builder.logic import negated_where
-from xnnlower.backend.builder.movement import concatenate, gather, narrow, pad
-from xnnlower.backend.builder.products import matmul
+from xnnlower.backend.builder.ends import before_the_last
+from xnnlower.backend.builder.movement import concatenate, gather, narrow
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.errors import NeedsStaticSize
-from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.sizes import Size, Varying, example, product, replaced
+from xnnlower.backend.ir.sizes import example, product, replaced
 from xnnlower.backend.operators.indexing import MOST_RUNS
 from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
 
@@ -21,24 +18,16 @@ _GROWS = Constraint(
 )
 
 
-def _marks(size: Size, count: int, distance: int) -> Tensor:
-    """Zeros, but for `count` ones that end `distance` before the end. No slice counts from there, but padding does."""
-    longer = pad(pad(Tensor.of(nodes.zeros(size)), 0, 0, count, 1.0), 0, 0, distance)
-    return narrow(longer, 0, count + distance, size)
-
-
 def _from_the_end(x: Tensor, axis: int, distances: Sequence[int]) -> Tensor:
     """The elements that lie this far before the last one."""
-    size = x.shape[axis]
-    if not isinstance(size, Varying):
+    size, count = x.shape[axis], max(distances) + 1
+    if isinstance(size, int):
         return gather(x, axis, [size - 1 - distance for distance in distances])
-    count = max(distances) + 1
     if count > max(_NARROW + 1, example(product(replaced(x.shape, axis, 1)))):
         raise NeedsStaticSize("for wide padding of few rows, ExecuTorch's own kernel is faster")
-    # Zero times an infinity further ahead would be NaN.
-    negated = negated_where(_marks(size, count, 0).reshape(replaced((1,) * x.rank, axis, size)), x)
-    picks = concatenate([_marks(size, 1, distance).unsqueeze(0) for distance in distances], 0)
-    return subtract(0.0, matmul(picks, negated.move_axis(axis, -2)).move_axis(-2, axis))
+    if x.unexpanded().is_rigid:
+        return before_the_last(x, axis, distances)
+    return gather(narrow(x, axis, size - count, count), axis, [count - 1 - distance for distance in distances])
 
 
 def _register(kind: str, is_reflected: bool) -> None:

@@ -1,9 +1,9 @@
 """Convolutions in one to three dimensions."""
 
 from xnnlower.backend.builder.elementwise import add
-from xnnlower.backend.builder.movement import concatenate, pad, static, strided
+from xnnlower.backend.builder.movement import concatenate, pad, static
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.builder.windows import Slide, convolve, deconvolve
+from xnnlower.backend.builder.windows import Slide, convolve, deconvolve, stepped
 from xnnlower.backend.ir.sizes import replaced
 from xnnlower.backend.operators.arguments import per_channel
 from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
@@ -20,7 +20,7 @@ _CONSTANT_FILTER = Constraint(
     aten.convolution.default,
     traits=Trait.WEIGHTED | Trait.NATIVE_HALF | Trait.EXACT,
     constraints=[_CONSTANT_FILTER],
-    limits="in three dimensions, the depth is static and at most one other axis is dynamic",
+    limits="in three dimensions, a batch of more than 1 allows just one dynamic axis",
 )
 def convolution(
     x: Tensor,
@@ -75,17 +75,16 @@ def _depth_into_channels(
     starts = [tap * depth.dilation for tap in range(depth.kernel)]
     if output_padding is not None:
         # Along the depth, a transposed convolution is a plain one over spread-out slices, with the taps reversed.
-        size = static(x.shape[2], "the depth of a convolution")
-        x = pad(x.unsqueeze(3), 3, 0, depth.stride - 1).reshape(replaced(x.shape, 2, size * depth.stride))
+        x = pad(x.unsqueeze(3), 3, 0, depth.stride - 1).reshape(replaced(x.shape, 2, x.shape[2] * depth.stride))
         border = depth.span - 1 - depth.before
         depth, starts = (
             depth.but(stride=1, before=border, after=border + output_padding - depth.stride + 1),
             starts[::-1],
         )
-    count = static(depth.positions(x.shape[2]), "the depth of a convolution")
+    count = depth.positions(x.shape[2])
     x = pad(x, 2, max(depth.before, 0), max(depth.after, 0))
     batch, channels, _, height, width = x.shape
-    taps = [strided(x, 2, start + max(-depth.before, 0), count, depth.stride).move_axis(1, -1) for start in starts]
+    taps = [stepped(x, 2, start + max(-depth.before, 0), count, depth.stride).move_axis(1, -1) for start in starts]
     taps = [tap.reshape((batch, count, height, width, groups, channels // groups)) for tap in taps]
     stacked = concatenate(taps, 5).reshape((batch, count, height, width, channels * depth.kernel)).move_axis(-1, 2)
     first, second, _, *window = weight.shape

@@ -9,7 +9,8 @@ from xnnlower.backend.operators.registry import Trait, config_of
 from xnnlower.backend.reading.calls import operator_of
 
 _NAMES = {
-    Trait.SELECTS: "embedding gather view_as_real_copy",
+    # The views have configs only as the copies that ExecuTorch makes of them.
+    Trait.SELECTS: "embedding gather view_as_real_copy select slice view squeeze unsqueeze permute expand alias",
     Trait.INDEX_RESULT: "argsort sort topk kthvalue median mode cummax cummin",
     Trait.STEP: "floor_divide remainder fmod histc acos asin acosh atanh",
     Trait.NOISY: "custom_sdpa sdpa_with_kv_cache _fft_r2c",

@@ -76,7 +76,8 @@ class OpConfig:
     """The visitor's parameters name the arguments that it reads; any other must be `ignored` or at its default.
 
     It may also ask for `out`, the result's shape and dtype, `dtypes`, those of its tensor arguments, `used`,
-    the positions of the results that are read, and `exact`, whether it must round no more than eager does.
+    the positions of the results that are read, `exact`, whether it must round no more than eager does, and `finite`,
+    whether no NaN or infinity can reach it.
     """
 
     visitor: Callable[..., Any]

@@ -1,17 +1,22 @@
 """Nearest, linear, cubic and antialiased resizing."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
-from xnnlower.backend.builder.movement import gather, repeat_each, static
+from xnnlower.backend.builder.elementwise import add, scaled
+from xnnlower.backend.builder.movement import gather, repeat_each
 from xnnlower.backend.builder.products import mix
+from xnnlower.backend.builder.spreading import enlarged
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.errors import Unsupported
+from xnnlower.backend.builder.weighing import resized
+from xnnlower.backend.builder.windows import stepped
+from xnnlower.backend.errors import NeedsStaticSize, Unsupported
 from xnnlower.backend.ir import nodes
-from xnnlower.backend.ir.sizes import Size, largest
+from xnnlower.backend.ir.sizes import Size, always, count_varying, divides, example, planned
 from xnnlower.backend.operators.arguments import Result
 from xnnlower.backend.operators.indexing import MOST_RUNS
 from xnnlower.backend.operators.registry import Trait, aten, lowers
@@ -19,13 +24,40 @@ from xnnlower.serialization.graph import ALIGN_CORNERS, Op, Resize
 
 _LONGEST_MIXED = 2048
 _LONGEST_PROBED = 2**20
+_LONGEST_WEIGHED = 8192
+# What a transposed convolution costs beyond a matrix's transposes, in multiplications of a product.
+_FILTERED_PIXEL, _FILTERED_ELEMENT = 2500, 30
+_DYNAMIC = (
+    f"unless its factor is whole, a dynamic axis is at most {_LONGEST_WEIGHED} long, no NaN or infinity reaches it, "
+    "and its new size is fixed or follows from that of some tensor in the delegate"
+)
 
 
-def _axes(x: Tensor, scale_factors: list[float] | None, out: Result) -> Iterator[tuple[int, Size, Size, float | None]]:
-    """Each resized axis with its old size, new size and factor, innermost first."""
+class _Axis(NamedTuple):
+    position: int
+    old: Size
+    new: Size
+    factor: float | None
+
+    @property
+    def times(self) -> int:
+        """The whole factor that enlarges it at every size, or 0."""
+        times = self.new // self.old if divides(self.old, self.new) else 0
+        return times if isinstance(times, int) and self.factor in (None, times) else 0
+
+    @property
+    def step(self) -> int:
+        """The same for shrinking."""
+        if self.factor:
+            return int(1 / self.factor) if 1 / self.factor % 1 == 0 else 0
+        return _Axis(self.position, self.new, self.old, None).times
+
+
+def _axes(x: Tensor, scale_factors: list[float] | None, out: Result) -> Iterator[_Axis]:
+    """Those that are resized, innermost first."""
     for axis in reversed(range(2, x.rank)):
         if x.shape[axis] != out.shape[axis] or (scale_factors and scale_factors[axis - 2] != 1):
-            yield axis, x.shape[axis], out.shape[axis], scale_factors[axis - 2] if scale_factors else None
+            yield _Axis(axis, x.shape[axis], out.shape[axis], scale_factors[axis - 2] if scale_factors else None)
 
 
 def _probe(values: torch.Tensor, rank: int, new: int, factor: float | None, **options: object) -> torch.Tensor:
@@ -41,20 +73,41 @@ def _probe(values: torch.Tensor, rank: int, new: int, factor: float | None, **op
     aten.upsample_nearest3d.vec,
     traits=Trait.MOVES | Trait.PRESERVED,
     ignored=["output_size"],
-    limits=f"unless the factor is whole, resized axes are static and at most {2 * MOST_RUNS} long",
+    limits=f"unless a whole factor enlarges it, a static axis ends up at most {2 * MOST_RUNS} long; {_DYNAMIC}",
 )
-def nearest(x: Tensor, scale_factors: list[float] | None, out: Result) -> Tensor:
-    for axis, size, resized, factor in _axes(x, scale_factors, out):
-        is_whole = factor is not None and factor % 1 == 0 and largest(size) <= _LONGEST_PROBED
-        old, new = (largest(n) if is_whole else static(n, "nearest resizing") for n in (size, resized))
-        indices = _probe(torch.arange(float(old))[None], x.rank, new, factor, mode="nearest")[0].long().tolist()
-        if new % old == 0 and indices == [i // (new // old) for i in range(new)]:
-            x = repeat_each(x, axis, new // old)
-        elif isinstance(size, int) and new <= 2 * MOST_RUNS:
-            x = gather(x, axis, indices)
+def nearest(x: Tensor, scale_factors: list[float] | None, out: Result, finite: bool) -> Tensor:
+    axes = list(_axes(x, scale_factors, out))
+    factors = {axis.position: times for axis in axes if (times := _repeats(axis, x.rank))}
+    if x.is_rigid and factors and len(factors) == len(axes):
+        return _enlarged(x, axes, factors, finite, mode="nearest")
+    for axis in axes:
+        if axis.position in factors and not x.is_rigid:
+            x = repeat_each(x, axis.position, factors[axis.position])
+        elif isinstance(axis.old, int) and isinstance(axis.new, int):
+            if axis.new > 2 * MOST_RUNS:
+                raise Unsupported("resizing this long an axis takes too many slices", "Resize by a whole factor.")
+            x = gather(x, axis.position, _nearest_indices(axis, x.rank))
+        elif axis.step:
+            x = stepped(x, axis.position, 0, axis.new, axis.step)
         else:
-            raise Unsupported("resizing this long an axis takes too many slices", "Resize by a whole factor.")
+            x = _by_matrices(x, [axis], finite, mode="nearest")
     return x
+
+
+def _nearest_indices(axis: _Axis, rank: int) -> list[int]:
+    """At the largest size."""
+    places = torch.arange(float(planned(axis.old)))[None]
+    return _probe(places, rank, planned(axis.new), axis.factor, mode="nearest")[0].long().tolist()
+
+
+def _repeats(axis: _Axis, rank: int) -> int | None:
+    """How often nearest resizing repeats each pixel, if it does that. Eager's rounding can make it miss one."""
+    times = axis.new // axis.old if divides(axis.old, axis.new) else None
+    is_whole = isinstance(times, int) and (axis.times or isinstance(axis.old, int))
+    if not is_whole or planned(axis.old) > _LONGEST_PROBED:
+        return None
+    assert isinstance(times, int)
+    return times if _nearest_indices(axis, rank) == [i // times for i in range(planned(axis.new))] else None
 
 
 @lowers(
@@ -63,49 +116,84 @@ def nearest(x: Tensor, scale_factors: list[float] | None, out: Result) -> Tensor
     aten.upsample_trilinear3d.vec,
     traits=Trait.PRESERVED | Trait.NATIVE_HALF | Trait.NOISY,
     ignored=["output_size"],
-    limits="the result's size is static; so is the input's, where a scale_factor does not give a whole size",
+    limits=_DYNAMIC,
 )
-def linear(x: Tensor, align_corners: bool, scale_factors: list[float] | None, out: Result) -> Tensor:
+def linear(x: Tensor, align_corners: bool, scale_factors: list[float] | None, out: Result, finite: bool) -> Tensor:
     axes = list(_axes(x, scale_factors, out))
-    # XNNPACK samples by old / new, and eager by 1 / factor.
-    by_sizes = align_corners or all(
-        not factor or static(old, "resizing") * factor == new for _, old, new, factor in axes
-    )
     if not axes:
         return x
-    if by_sizes and x.rank <= 4:
+    # XNNPACK samples by old / new, and eager by 1 / factor.
+    by_sizes = align_corners or all(not factor or example(old) * factor == new for _, old, new, factor in axes)
+    height, width = (1, *out.shape[2:])[-2:]
+    if by_sizes and x.rank <= 4 and isinstance(height, int) and isinstance(width, int):
         groups = [[0], list(range(2, x.rank - 1)), [x.rank - 1], [1]]
-        height, width = (static(size, "the size of a resized image") for size in (1, *out.shape[2:])[-2:])
         flags = ALIGN_CORNERS * align_corners
         node = nodes.make(Op.StaticResizeBilinear2D, x.stored(groups), params=Resize(height, width), flags=flags)
         return Tensor.restored(node, groups, out.shape)
-    return _by_matrices(x, axes, mode=("linear", "bilinear", "trilinear")[x.rank - 3], align_corners=align_corners)
+    mode = ("linear", "bilinear", "trilinear")[x.rank - 3]
+    if count_varying(out.shape[2:]) and not align_corners:
+        if all(axis.times for axis in axes):
+            return _enlarged(x, axes, {axis.position: axis.times for axis in axes}, finite, mode=mode)
+        if all(axis.step for axis in axes):
+            return functools.reduce(_thinned, axes, x)
+    return _by_matrices(x, axes, finite, mode=mode, align_corners=align_corners)
 
 
-def _by_matrices(x: Tensor, axes: Iterable[tuple[int, Size, Size, float | None]], **options: object) -> Tensor:
-    for axis, size, resized, factor in axes:
-        old, new = (static(n, "this kind of resizing") for n in (size, resized))
-        if max(old, new) > _LONGEST_MIXED:
-            raise Unsupported(f"an axis is longer than {_LONGEST_MIXED}", "Resize bilinearly, with size=.")
-        x = mix(x, axis, _probe(torch.eye(old), x.rank, new, factor, **options).T)
+def _thinned(x: Tensor, axis: _Axis) -> Tensor:
+    """Each new pixel lies in the middle of a step: on an old one, or between two."""
+    starts = sorted({(axis.step - 1) // 2, axis.step // 2})
+    parts = [stepped(x, axis.position, start, axis.new, axis.step) for start in starts]
+    return functools.reduce(add, (scaled(part, 1 / len(parts)) for part in parts))
+
+
+def _enlarged(x: Tensor, axes: Sequence[_Axis], factors: Mapping[int, int], finite: bool, mode: str) -> Tensor:
+    """By a filter, whose cost is for each pixel, or by matrices, whose cost grows with the axes."""
+    by_filter = _FILTERED_PIXEL / example(x.shape[1]) + _FILTERED_ELEMENT
+    by_matrices = sum(example(axis.old) / (2 if axis is axes[0] else 1) for axis in axes)
+    is_short = all(planned(axis.old) <= _LONGEST_WEIGHED and planned(axis.new) <= _LONGEST_WEIGHED for axis in axes)
+    if x.rank > 4 or (finite and is_short and by_matrices < by_filter):
+        return _by_matrices(x, axes, finite, mode=mode)
+    if x.rank == 4:
+        return enlarged(x, factors, mode != "nearest")
+    return enlarged(x.unsqueeze(2), {3: factors[2]}, mode != "nearest").squeeze(2)
+
+
+def _by_matrices(x: Tensor, axes: Iterable[_Axis], finite: bool, mode: str, **options: bool) -> Tensor:
+    for axis, old, new, factor in axes:
+        if isinstance(old, int) and isinstance(new, int):
+            if max(old, new) > _LONGEST_MIXED:
+                raise Unsupported(f"an axis is longer than {_LONGEST_MIXED}", "Resize bilinearly, with size=.")
+            x = mix(x, axis, _probe(torch.eye(old), x.rank, new, factor, mode=mode, **options).T)
+            continue
+        if max(planned(old), planned(new)) > _LONGEST_WEIGHED:
+            raise Unsupported(f"a dynamic axis may be longer than {_LONGEST_WEIGHED}", "Export with a lower Dim(max=).")
+        if not finite:
+            raise Unsupported("a NaN or infinity may reach it, and would spread along the dynamic axis")
+        # Some of eager's kernels take these for a copy or a doubling, whatever the factor says.
+        if factor and factor % 1 and not always(lambda old, new: new not in (old, 2 * old), old, new):
+            raise NeedsStaticSize("at some sizes its factor rounds to a whole one")
+        x = resized(x, axis, new, factor, mode, options.get("align_corners", False), options.get("antialias", False))
     return x
 
 
 _SMOOTH: dict[str, Any] = {
     "traits": Trait.PRESERVED | Trait.NOISY,
     "ignored": ["output_size"],
-    "limits": f"resized axes are static and at most {_LONGEST_MIXED} long",
+    "limits": f"static axes are at most {_LONGEST_MIXED} long; {_DYNAMIC}",
 }
 
 
-def _register_smooth(packet: Any, **options: object) -> None:
-    def by_factors(x: Tensor, align_corners: bool, scale_factors: list[float] | None, out: Result) -> Tensor:
-        return _by_matrices(x, list(_axes(x, scale_factors, out)), align_corners=align_corners, **options)
+def _register_smooth(packet: Any, mode: str, **options: bool) -> None:
+    def by_factors(
+        x: Tensor, align_corners: bool, scale_factors: list[float] | None, out: Result, finite: bool
+    ) -> Tensor:
+        axes = list(_axes(x, scale_factors, out))
+        return _by_matrices(x, axes, finite, mode, align_corners=align_corners, **options)
 
     def by_scales(
-        x: Tensor, align_corners: bool, scales_h: float | None, scales_w: float | None, out: Result
+        x: Tensor, align_corners: bool, scales_h: float | None, scales_w: float | None, out: Result, finite: bool
     ) -> Tensor:
-        return by_factors(x, align_corners, [scales_h, scales_w] if scales_h and scales_w else None, out)
+        return by_factors(x, align_corners, [scales_h, scales_w] if scales_h and scales_w else None, out, finite)
 
     lowers(packet.vec, **_SMOOTH)(by_factors)
     lowers(packet.default, **_SMOOTH)(by_scales)

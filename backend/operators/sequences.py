@@ -1,11 +1,9 @@
 """Running sums, ranges and sliding windows along one axis."""
 
-import math
-
 import torch
 
 from xnnlower.backend.builder.elementwise import add, scaled
-from xnnlower.backend.builder.movement import concatenate, narrow, pad, static
+from xnnlower.backend.builder.movement import sliding_windows, static
 from xnnlower.backend.builder.reductions import positions
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.builder.windows import running_total
@@ -76,9 +74,5 @@ _FEW_COPIES = Constraint(
 def unfold(x: Tensor, dimension: int, size: int, step: int, out: Result) -> Tensor:
     if not x.rank:
         return x.reshape(out.shape)
-    axis, parts = axis_of(x, dimension), math.ceil(size / step)
-    length, count = (static(shape[axis], "a sliding window") for shape in (x.shape, out.shape))
-    rows = count + parts - 1
-    steps = pad(x, axis, 0, rows * step - length).reshape((*x.shape[:axis], rows, step, *x.shape[axis + 1 :]))
-    shifted = [narrow(narrow(steps, axis, i, count), axis + 1, 0, min(step, size - i * step)) for i in range(parts)]
-    return concatenate(shifted, axis + 1).move_axis(axis + 1, -1)
+    axis = axis_of(x, dimension)
+    return sliding_windows(x, axis, size, step, static(out.shape[axis], "a sliding window")).move_axis(axis + 1, -1)

@@ -4,46 +4,48 @@ import itertools
 
 from xnnlower.backend.builder import movement
 from xnnlower.backend.builder.elementwise import as_tensor
-from xnnlower.backend.builder.movement import concatenate, gather, narrow, static, strided
+from xnnlower.backend.builder.ends import MOST_MARKED, stretch
+from xnnlower.backend.builder.movement import concatenate, gather, narrow, static
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.builder.windows import Slide, pool
-from xnnlower.backend.ir.sizes import Size, Varying, largest, pointwise, product, shape_of
+from xnnlower.backend.builder.windows import stepped
+from xnnlower.backend.errors import NeedsStaticSize
+from xnnlower.backend.ir.sizes import Size, Varying, largest, pointwise, product, shape_of, smallest
 from xnnlower.backend.operators.arguments import Result, axis_of, rounded
 from xnnlower.backend.operators.registry import Constraint, Trait, aten, lowers
 from xnnlower.backend.reading.calls import value_of
-from xnnlower.serialization.graph import Op
 
-_FROM_THE_START = "on a dynamic axis, bounds must be fixed and count from the start"
+_FIXED_BOUNDS = (
+    "on a dynamic axis, each bound has a fixed distance from the start or the end; "
+    f"beside another dynamic axis, at most {MOST_MARKED} last elements are taken"
+)
 _LONGEST_FLIP = 256
 
 
-def _position(index: int | None, size: Size) -> Size:
-    return pointwise(lambda n: slice(index, None).indices(n)[0], size)
+def _position(index: Size | None, size: Size) -> Size:
+    return pointwise(lambda i, n: slice(i, None).indices(max(n, 0))[0], index or 0, size)
 
 
-@lowers(aten.slice_copy.Tensor, traits=Trait.MOVES, ignored=["end"], limits=_FROM_THE_START)
-def take_slice(x: Tensor, dim: int, start: int | None, step: int, out: Result) -> Tensor:
+@lowers(aten.slice_copy.Tensor, traits=Trait.MOVES, ignored=["end"], limits=_FIXED_BOUNDS, dynamic_sizes=["start"])
+def take_slice(x: Tensor, dim: int, start: Size | None, step: int, out: Result) -> Tensor:
     axis = axis_of(x, dim)
-    first = start if start is not None and start >= 0 else _position(start, x.shape[axis])
+    first = start if isinstance(start, int) and start >= 0 else _position(start, x.shape[axis])
     if step == 1:
-        return narrow(x, axis, first, out.shape[axis])
-    if isinstance(x.shape[axis], Varying):
-        # Pooling is the one node with a step that follows a dynamic size.
-        stepped = pool(Op.MaxPooling2d, narrow(x, axis, first, x.shape[axis] - first), {axis: Slide(stride=step)})
-        return narrow(stepped, axis, 0, out.shape[axis])
-    return strided(x, axis, static(first, "a slice's start"), static(out.shape[axis], "a slice with a step"), step)
+        return stretch(x, axis, first, out.shape[axis])
+    if isinstance(first, Varying):
+        x, first = stretch(x, axis, first, x.shape[axis] - first), 0
+    return stepped(x, axis, first, out.shape[axis], step)
 
 
-@lowers(aten.select_copy.int, traits=Trait.MOVES, limits=_FROM_THE_START)
-def select(x: Tensor, dim: int, index: int) -> Tensor:
+@lowers(aten.select_copy.int, traits=Trait.MOVES, limits=_FIXED_BOUNDS, dynamic_sizes=["index"])
+def select(x: Tensor, dim: int, index: Size) -> Tensor:
     axis = axis_of(x, dim)
-    return narrow(x, axis, index if index >= 0 else x.shape[axis] + index, 1).squeeze(axis)
+    return stretch(x, axis, index if largest(index) >= 0 else x.shape[axis] + index, 1).squeeze(axis)
 
 
-@lowers(aten.split_with_sizes_copy.default, traits=Trait.MOVES, limits=_FROM_THE_START)
-def split(x: Tensor, split_sizes: list[int], dim: int) -> list[Tensor]:
+@lowers(aten.split_with_sizes_copy.default, traits=Trait.MOVES, limits=_FIXED_BOUNDS, dynamic_sizes=["split_sizes"])
+def split(x: Tensor, split_sizes: list[Size], dim: int) -> list[Tensor]:
     starts = itertools.accumulate(split_sizes, initial=0)
-    return [narrow(x, axis_of(x, dim), start, size) for start, size in zip(starts, split_sizes, strict=False)]
+    return [stretch(x, axis_of(x, dim), start, size) for start, size in zip(starts, split_sizes, strict=False)]
 
 
 @lowers(aten.cat.default, traits=Trait.MOVES)
@@ -51,7 +53,7 @@ def cat(tensors: list[Tensor], dim: int) -> Tensor:
     return concatenate(tensors, axis_of(tensors[0], dim))
 
 
-@lowers(aten.slice_scatter.default, traits=Trait.MOVES, ignored=["end"], limits=_FROM_THE_START)
+@lowers(aten.slice_scatter.default, traits=Trait.MOVES, ignored=["end"], limits=_FIXED_BOUNDS)
 def assign_slice(x: Tensor, src: Tensor, dim: int, start: int | None, step: int) -> Tensor:
     axis = axis_of(x, dim)
     size, count = x.shape[axis], src.shape[axis]
@@ -66,16 +68,16 @@ def assign_slice(x: Tensor, src: Tensor, dim: int, start: int | None, step: int)
         count = (count - 1) * step + 1
         src = narrow(src, axis, 0, count)
     before = [narrow(x, axis, 0, first)] if first != 0 else []
-    after = [narrow(x, axis, first + count, size - first - count)] if first + count != size else []
+    after = [stretch(x, axis, first + count, size - first - count)] if first + count != size else []
     return concatenate([*before, src, *after], axis)
 
 
-@lowers(aten.select_scatter.default, traits=Trait.MOVES | Trait.PRESERVED, limits=_FROM_THE_START)
+@lowers(aten.select_scatter.default, traits=Trait.MOVES | Trait.PRESERVED, limits=_FIXED_BOUNDS)
 def assign_element(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     return assign_slice(x, src.unsqueeze(axis_of(x, dim)), dim, index, 1)
 
 
-@lowers(aten.constant_pad_nd.default, traits=Trait.MOVES, limits="the end of a dynamic axis cannot be cropped")
+@lowers(aten.constant_pad_nd.default, traits=Trait.MOVES)
 def constant_pad(x: Tensor, pad: list[int], value: float, out: Result) -> Tensor:
     value = rounded(value, out.dtype)
     for i in range(len(pad) // 2):
@@ -86,15 +88,17 @@ def constant_pad(x: Tensor, pad: list[int], value: float, out: Result) -> Tensor
     return x
 
 
-@lowers(aten.roll.default, traits=Trait.MOVES | Trait.PRESERVED, limits="rolled axes are static")
+@lowers(aten.roll.default, traits=Trait.MOVES | Trait.PRESERVED, limits=_FIXED_BOUNDS)
 def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     if not dims:
         return roll(x.reshape([product(x.shape)]), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
         axis = axis_of(x, dim)
-        size = static(x.shape[axis], "a roll")
-        if tail := shift % size:
-            x = concatenate([narrow(x, axis, size - tail, tail), narrow(x, axis, 0, size - tail)], axis)
+        size = x.shape[axis]
+        if isinstance(size, Varying) and abs(shift) > smallest(size):
+            raise NeedsStaticSize("it may roll by more than the axis is long")
+        if tail := shift % size if isinstance(size, int) else size + shift if shift < 0 else shift:
+            x = concatenate([stretch(x, axis, size - tail, tail), narrow(x, axis, 0, size - tail)], axis)
     return x
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from xnnlower.backend.analysis.ranges import Ranges
+from xnnlower.backend.builder.windows import slides_of
 from xnnlower.backend.facts import FLOAT_MAX
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order, substitute
@@ -117,7 +118,7 @@ def _only_nan(x: Node) -> Node:
 
 def _pooled_nan(pooling: Node) -> Node:
     nan = _only_nan(pooling.source)
-    if pooling.params.dilation_height == pooling.params.dilation_width == 1:
+    if all(x.dilation == 1 and max(x.before, x.after) < x.kernel for x in slides_of(pooling.params)):
         # The average of a NaN is NaN on Arm and -inf on x86.
         average = nodes.make(Op.AvgPooling2d, nan, params=pooling.params, flags=pooling.flags)
         return nodes.binary(Op.Subtract, average, average)

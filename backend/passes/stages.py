@@ -40,7 +40,7 @@ from xnnlower.backend.passes.simplify import (
     unread,
     weight_folding,
 )
-from xnnlower.backend.passes.split import activations, attention, convolutions, enlarging, masks, shuffles
+from xnnlower.backend.passes.split import activations, attention, convolutions, enlarging, groups, masks, shuffles
 from xnnlower.backend.passes.variants import fastest_rules
 from xnnlower.serialization.graph import Op
 
@@ -148,7 +148,8 @@ def split(outputs: Sequence[Node], job: Job) -> list[Node]:
     for_neon = rules_of(activations) * job.context.target.has(Feature.NEON)
     # A matrix unit would speed up the products that these save, and not the sums that they add.
     fewer_products = rules_of(enlarging) * (not job.context.target.has(Feature.SME2))
-    return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions), *fewer_products, *blocks, *for_neon])
+    joining = groups.joining(job.cost_model.tile)
+    return rewrite(outputs, [*_SIMPLIFY, *rules_of(convolutions), joining, *fewer_products, *blocks, *for_neon])
 
 
 @_stage(is_wrongly_chosen)

@@ -1,5 +1,6 @@
 """All respellings, in as few tracings of the program as they allow."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,28 +8,51 @@ from torch.export import ExportedProgram
 
 from xnnlower.backend.errors import warn_of_fault
 from xnnlower.backend.operators.registry import aten
+from xnnlower.backend.reading.bodies import with_bodies
 from xnnlower.backend.reading.calls import tensors_of
 from xnnlower.backend.reading.stand_ins import SPLITS_AS_SLICES, STAND_INS
 from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import always_delegated, calls_in
-from xnnlower.partitioner.respelling import body_weights, branch_results, complex_numbers, indices, integer_products
+from xnnlower.partitioner.respelling import (
+    body_weights,
+    bounds,
+    branch_results,
+    complex_numbers,
+    empty_rows,
+    experts,
+    indices,
+    integer_products,
+    picking,
+    recurrences,
+    regions,
+    suppression,
+)
 
 # Each says whether it is needed, and what to decompose first. Its edit returns whether the copy must be traced again.
-_EDITS = (complex_numbers, integer_products, body_weights, branch_results, indices)
+# A round sees what the rounds before it have made.
+_ROUNDS = (
+    (bounds,),
+    (experts, picking, recurrences, suppression, regions),
+    (empty_rows,),
+    (complex_numbers, integer_products, body_weights, branch_results, indices),
+)
 
 
 def respelled(program: ExportedProgram, policy: Policy) -> ExportedProgram:
     """The program itself, if it needs nothing or if we fail."""
+    result = program
     try:
-        return _respelled(program, policy)
+        for modules in _ROUNDS:
+            result = _after_round(result, modules, policy, is_copy=result is not program)
     except Exception as error:
         warn_of_fault("The program is lowered as it is spelled, and more of it may stay outside", error)
         return program
+    return result
 
 
-def _respelled(program: ExportedProgram, policy: Policy) -> ExportedProgram:
-    table = _stand_ins(program, policy)
-    edits = [module for module in _EDITS if module.is_needed(program, policy)]
+def _after_round(program: ExportedProgram, modules: Sequence[Any], policy: Policy, is_copy: bool) -> ExportedProgram:
+    table = _stand_ins(program, policy) if modules is _ROUNDS[-1] else {}
+    edits = [module for module in modules if module.is_needed(program, policy)]
     if not (table or edits):
         return program
     if names := tuple(name for module in edits for name in module.DECOMPOSED):
@@ -36,8 +60,11 @@ def _respelled(program: ExportedProgram, policy: Policy) -> ExportedProgram:
             op: rule for op, rule in torch.export.default_decompositions().items() if op._opname.startswith(names)
         }
     # This also makes the copy, and leaves no operator that works in place.
-    copy = program.run_decompositions(table)
+    is_ready = is_copy and not any(node.target in table for node in calls_in(program))
+    copy = program if is_ready else program.run_decompositions(table)
     changes = [module.edit(copy, policy) for module in edits]
+    for module in with_bodies(copy.graph_module):
+        module.recompile()
     return copy.run_decompositions({}) if any(changes) else copy
 
 

@@ -90,8 +90,7 @@ def test_batch_and_length_together(flow):
 @pytest.mark.parametrize(
     ("function", "operator"),
     [
-        (lambda x: x[:, -1], "select_copy"),
-        (lambda x: x[:, :-1], "slice_copy"),
+        (lambda x: x.flip(1), "flip"),
         (lambda x: x.view(x.shape[1], x.shape[0], 8), "view_copy"),
     ],
 )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from xnnlower.backend.cpus import CPUS, Cpu, Kernels
 from xnnlower.backend.ir.graph import Node, in_order
+from xnnlower.backend.ir.layers import OUTPUT_TILE
 from xnnlower.backend.passes.choose.choosing import Timings
 from xnnlower.backend.passes.choose.work import cost_of
 from xnnlower.serialization.graph import WEIGHTED, Datatype
@@ -28,6 +29,11 @@ class CostModel:
         self._cpu, self.thrift = cpu, cpu.thrift
         weight = cpu.thrift.weight_of_threads
         self._weights = {threads: 1.0} if threads else {1: 1 - weight, _LIKELY_THREADS: weight}
+
+    @property
+    def tile(self) -> int:
+        """The outputs that a float32 product computes side by side."""
+        return max((each.tiles.columns for each in self._cpu.kernels.get(Datatype.FP32, ())), default=OUTPUT_TILE)
 
     def timings(self, kind: str, build: Callable[[], dict[str, Node]]) -> Timings:
         """With several kinds of kernel, each candidate's worst share of the direct node's cost counts."""

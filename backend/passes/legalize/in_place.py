@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order, substitute
 from xnnlower.backend.ir.kinds import FLOAT, Virtual
-from xnnlower.backend.ir.sizes import Varying
+from xnnlower.backend.ir.sizes import Varying, may_be_empty
 from xnnlower.backend.passes.legalize.lifetimes import one_beside
 from xnnlower.serialization.graph import BINARY, Op
 
@@ -64,9 +64,9 @@ def _axes_added(operand: Node, result: Node) -> list[int | Varying]:
 
 
 def _is_as_large_at_times(operand: Node, result: Node) -> bool:
-    """The runtime enforces no lower bound, so any dynamic axis may be 1."""
+    """The runtime enforces no lower bound, so any dynamic axis may be 1. Empty tensors are equally large too."""
     added = _axes_added(operand, result)
-    return bool(added) and all(isinstance(size, Varying) for size in added)
+    return bool(added) and (all(isinstance(size, Varying) for size in added) or any(map(may_be_empty, operand.shape)))
 
 
 def _depending_on(result: Node, operands: Sequence[Node]) -> Node:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xnnlower.backend.context import Context
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import Virtual
-from xnnlower.backend.passes.legalize import in_place, lifetimes, old_runtimes, rules
+from xnnlower.backend.passes.legalize import ends, in_place, lifetimes, old_runtimes, rules
 from xnnlower.backend.passes.rewriter import rewrite, rules_of
 from xnnlower.backend.passes.simplify import constant_folding, copies
 from xnnlower.serialization.graph import Op, Slice
@@ -13,6 +13,7 @@ from xnnlower.serialization.graph import Op, Slice
 
 def legalized(outputs: Sequence[Node], inputs: Sequence[Node], context: Context) -> list[Node]:
     target = context.target
+    outputs = ends.without_slices_from_the_end(outputs)
     outputs = rewrite(outputs, [*rules_of(constant_folding, rules), *old_runtimes.rules_for(target)])
     # 1.3 and 1.4 merge two reshapes themselves, and may use freed memory as they do.
     outputs = rewrite(lifetimes.make_constants_at_run_time(outputs, inputs), [copies.merge_reshapes])

@@ -4,13 +4,13 @@ import itertools
 import operator
 
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir import nodes
+from xnnlower.backend.ir import cuts, nodes
 from xnnlower.backend.ir.graph import Node, in_order
 from xnnlower.backend.ir.kinds import FLOAT, Virtual
 from xnnlower.backend.ir.layers import OUTPUT_TILE, behind, bias_of, filter_of, with_weights
 from xnnlower.backend.ir.sizes import count_varying, example
 from xnnlower.backend.passes.rewriter import Readers, rule
-from xnnlower.serialization.graph import BINARY, CONCATENATE_BY_COUNT, CONCATENATIONS, Datatype, Op, Slice
+from xnnlower.serialization.graph import BINARY, CONCATENATE_BY_COUNT, CONCATENATIONS, CONVOLUTIONS, Datatype, Op, Slice
 
 
 @rule(Op.StaticReshape)
@@ -102,6 +102,17 @@ def slice_inside_one_part(node: Node, readers: Readers) -> Node | None:
             return nodes.narrow(part, axis, start, length)
         start -= size
     return None
+
+
+@rule(Virtual.FROM_END)
+def crop_in_window(node: Node, readers: Readers) -> Node | None:
+    """A causal convolution pads both ends and drops the last results, which less padding does for nothing."""
+    (axis, _), layer = node.params, node.source
+    if not readers.single(layer) or not (own := cuts.own_step(node, axis)) or not (cut := own.reads[0][1]):
+        return None
+    step = cuts.step_of(layer, cut) if layer.op in (*CONVOLUTIONS, Op.StaticConstantPad) else None
+    is_whole = step and (read := step.reads[0][1]) and read.length == layer.source.shape[axis]
+    return step.build(*layer.inputs) if step and is_whole else None
 
 
 @rule(*CONCATENATIONS)

@@ -7,7 +7,7 @@ from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.ir import cuts
 from xnnlower.backend.ir.cuts import Cut, Step
 from xnnlower.backend.ir.graph import Node, in_order
-from xnnlower.backend.ir.kinds import MOVEMENT
+from xnnlower.backend.ir.kinds import MOVEMENT, Virtual
 from xnnlower.backend.ir.sizes import example, product
 from xnnlower.serialization.graph import WEIGHTED, Op
 
@@ -38,7 +38,7 @@ def without_unread_parts(outputs: Sequence[Node]) -> list[Node] | None:
 
 
 def _start(node: Node) -> Step | None:
-    if node.op is not Op.StaticSlice or node.is_constant:
+    if node.op not in (Op.StaticSlice, Virtual.FROM_END) or node.is_constant:
         return None
     shares = {axis: example(node.shape[axis]) / example(node.source.shape[axis]) for axis in range(node.rank)}
     for axis in sorted(shares, key=shares.__getitem__):
