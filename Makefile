@@ -4,15 +4,15 @@ BIN := $(VENV)/bin
 NEXT := .venv-next
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo examples test lint docs bench bench-quantization fuzz test-next test-runtimes test-arm test-smoke test-llm cases emulator
+.PHONY: demo examples test lint docs bench bench-quantization bench-tasks fuzz test-next test-runtimes test-arm test-smoke test-llm test-tasks test-speech cases emulator
 
 # What other packages warn of is shown only if the demo fails.
 demo: $(VENV)/.ready
 	@$(BIN)/python examples/classify.py 2> $(VENV)/demo.log || { cat $(VENV)/demo.log >&2; false; }
 
 examples: $(VENV)/.ready
-	command -v espeak-ng || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq espeak-ng; }
-	for name in transcribe detect embed_sentences; do $(BIN)/python examples/$$name.py || exit; done
+	for name in own_model detect embed_sentences; do $(BIN)/python examples/$$name.py || exit; done
+	$(BIN)/python examples/transcribe.py src/xnnlower/hub/tasks/sentence.wav
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
@@ -41,6 +41,14 @@ bench-quantization: $(VENV)/.ready
 	rm -rf build/quantization
 	$(BIN)/python -m benchmarks.quantization
 
+# Each task beside optimum's ONNX export, and Whisper beside CTranslate2. It needs espeak-ng.
+bench-tasks: $(VENV)/.ready
+	$(BIN)/pip install -q -c constraints.txt -e '.[benchmarks]'
+	$(PYTHON) -m venv .venv-optimum && .venv-optimum/bin/pip install -q 'optimum-onnx[onnxruntime]' timm
+	rm -rf build/benchmarks/tasks build/benchmarks/speech
+	$(BIN)/python -m benchmarks.tasks --optimum-cli .venv-optimum/bin/optimum-cli
+	$(BIN)/python -m benchmarks.speech
+
 fuzz: $(VENV)/.ready
 	$(BIN)/python -m tests.differential.campaign --graphs 5000
 	$(BIN)/python -m tests.runtime.fuzz --count 20000
@@ -54,6 +62,14 @@ test-next: $(NEXT)/.ready
 # Whole exports of each family and of two pretrained models, and our partitioner in export_llm.
 test-llm: $(VENV)/.ready
 	$(BIN)/python -m pytest -q -p no:logging tests/llm/slow_*.py
+
+# Whole exports of every task, quantized too, and of pretrained models.
+test-tasks: $(VENV)/.ready
+	$(BIN)/python -m pytest -q tests/tasks/slow_exports.py
+
+# Speech files on ExecuTorch's own runner. SPEECH_RUNNER names a build of its examples/models/whisper, with XNNPACK.
+test-speech: $(VENV)/.ready
+	SPEECH_RUNNER='$(SPEECH_RUNNER)' $(BIN)/python -m pytest -q tests/tasks/slow_runner.py
 
 # The operator tests' files, and each known difference, on the wheels of ExecuTorch 1.0 to 1.6. Linux, with a C++ compiler.
 test-runtimes: cases

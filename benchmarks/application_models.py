@@ -5,14 +5,12 @@ from typing import Any, NamedTuple
 import skimage.data
 import torch
 import torchvision
+import transformers
 from torch import nn
 from torch.export import Dim, ExportedProgram, export
 from torch.nn import functional
 
-from examples import detect, embed_sentences, transcribe
-from xnnlower.loading.models import load_programs
-
-_TOKENS = 24
+MINILM, LONGEST = "sentence-transformers/all-MiniLM-L6-v2", 256
 
 
 class Application(NamedTuple):
@@ -36,16 +34,22 @@ class Segmenter(nn.Module):
         return self.model((image / 255 - self.mean) / self.deviation)["out"].argmax(1)
 
 
-def _on_a_frame(model: nn.Module) -> Application:
-    inputs = (torch.from_numpy(skimage.data.coffee()),)
-    return Application(model, {"forward": export(model.eval(), inputs)}, {"400x600": [("forward", inputs, 1)]})
+class Embedder(nn.Module):
+    """For padded batches."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = transformers.AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        tokens = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        weights = attention_mask[..., None].float()
+        return functional.normalize((tokens * weights).sum(1) / weights.sum(1))
 
 
-def _whisper() -> Application:
-    model = transcribe.Transcriber(*transcribe.pretrained())
-    methods = model.methods()
-    calls = [("encode", methods["encode"][1], 1), ("decode", methods["decode"][1], _TOKENS)]
-    return Application(model, load_programs(methods, None, None, []), {f"30 s, {_TOKENS} tokens": calls})
+def _lraspp() -> Application:
+    model, inputs = Segmenter().eval(), (torch.from_numpy(skimage.data.coffee()),)
+    return Application(model, {"forward": export(model, inputs)}, {"400x600": [("forward", inputs, 1)]})
 
 
 def _sentences(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,16 +58,11 @@ def _sentences(batch: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _minilm() -> Application:
-    model = embed_sentences.Embedder().eval()
-    sizes = {0: Dim("batch", min=1, max=16), 1: Dim("length", min=2, max=embed_sentences.LONGEST)}
+    model = Embedder().eval()
+    sizes = {0: Dim("batch", min=1, max=16), 1: Dim("length", min=2, max=LONGEST)}
     program = export(model, _sentences(4, 48), dynamic_shapes=(sizes, sizes))
     uses = {f"{b}x{n}": [("forward", _sentences(b, n), 1)] for b, n in [(1, 16), (4, 48), (8, 128)]}
     return Application(model, {"forward": program}, uses)
 
 
-APPLICATIONS = {
-    "whisper_tiny": _whisper,
-    "detr": lambda: _on_a_frame(detect.Detector(*detect.pretrained())),
-    "lraspp": lambda: _on_a_frame(Segmenter()),
-    "minilm": _minilm,
-}
+APPLICATIONS = {"lraspp": _lraspp, "minilm": _minilm}

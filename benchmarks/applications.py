@@ -1,6 +1,6 @@
 """Whole applications beside the stock partitioner: latency, and the share of it that is spent outside delegates.
 
-python -m benchmarks.applications [--models detr ...] [--output FOLDER]
+python -m benchmarks.applications [--models lraspp ...] [--output FOLDER]
 
 Files stay in the folder. Delete one to have it made again.
 """

@@ -13,11 +13,10 @@ import skimage.data
 import timm
 import torch
 import transformers
-from scipy import signal
-from scipy.io import wavfile
 from torchvision.transforms.v2 import functional
 
-from examples.embed_sentences import LONGEST, NAME, Embedder
+from benchmarks.application_models import LONGEST, MINILM, Embedder
+from xnnlower.support.sounds import read_recording
 
 # No photograph is on both sides.
 CALIBRATION_PHOTOGRAPHS = (
@@ -86,7 +85,7 @@ def prose():
 
 
 def minilm():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     batches = ([tokenizer(x, truncation=True, max_length=LONGEST, return_tensors="np") for x in xs] for xs in prose())
     calibration, test = ([(x.input_ids, x.attention_mask) for x in each] for each in batches)
     length = {1: torch.export.Dim("length", min=2, max=LONGEST)}
@@ -105,24 +104,29 @@ def vit_base():
     return Task(model, crops(CALIBRATION_PHOTOGRAPHS, 6, *statistics), crops(TEST_PHOTOGRAPHS, 3, *statistics))
 
 
-def whisper_encoder():
-    """Its speech is the prose as espeak-ng reads it, in other voices for the test."""
-    name = "openai/whisper-tiny"
-    features = transformers.WhisperFeatureExtractor.from_pretrained(name)
+def recordings(calibrating, testing):
+    """So many of each kind, at 16 kHz: the prose as espeak-ng reads it, in other voices for the test."""
 
     def spoken(texts, voices, count):
         for number in range(count):
             with tempfile.TemporaryDirectory() as folder:
                 path, text = Path(folder, "speech.wav"), " ".join(texts[4 * number :][: 1 + number % 4])
                 subprocess.run(["espeak-ng", "-v", voices[number % len(voices)], "-w", path, text], check=True)
-                rate, wave = wavfile.read(path)
-            wave = signal.resample_poly(wave / 2**15, 16000, rate)
-            yield (features(wave, sampling_rate=16000, return_tensors="np").input_features,)
+                yield read_recording(path, 16000, [])
 
     seen, unseen = prose()
-    model = FirstOutput(transformers.WhisperModel.from_pretrained(name).encoder)
-    calibration = spoken(seen, ["en-us", "en-gb+f2", "en-us+f4", "en-gb+m3", "en-029"], 20)
-    return Task(model, list(calibration), list(spoken(unseen, ["en-gb-scotland", "en-us+f3", "en-gb-x-rp+m5"], 8)))
+    calibration = spoken(seen, ["en-us", "en-gb+f2", "en-us+f4", "en-gb+m3", "en-029"], calibrating)
+    return list(calibration), list(spoken(unseen, ["en-gb-scotland", "en-us+f3", "en-gb-x-rp+m5"], testing))
+
+
+def whisper_encoder():
+    name = "openai/whisper-tiny"
+    features = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    calibration, test = (
+        [(features(wave, sampling_rate=16000, return_tensors="np").input_features,) for wave in waves]
+        for waves in recordings(20, 8)
+    )
+    return Task(FirstOutput(transformers.WhisperModel.from_pretrained(name).encoder), calibration, test)
 
 
 TASKS = {task.__name__: task for task in (minilm, resnet18, vit_base, whisper_encoder)}

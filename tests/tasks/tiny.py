@@ -172,6 +172,21 @@ def speller():
     return _model(hf.Wav2Vec2ForCTC, config), _Letters(), hf.Wav2Vec2FeatureExtractor()
 
 
+TASKS = {
+    classifier: "image-classification",
+    detector: "object-detection",
+    segmenter: "image-segmentation",
+    depth: "depth-estimation",
+    sentiment: "text-classification",
+    tagger: "token-classification",
+    embedder: "feature-extraction",
+    reranker: "text-ranking",
+    transcriber: "automatic-speech-recognition",
+    speller: "automatic-speech-recognition",
+    rewriter: "text2text-generation",
+}
+
+
 def saved(make, folder):
     folder = folder / make.__name__
     for part in make():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal as file_size
 
+from xnnlower.backend.reading.constants import stored_tensors
 from xnnlower.pipeline.options import Options
 from xnnlower.pipeline.preparing import Prepared
 from xnnlower.quantization.searching.ladder import time_over_float
@@ -20,9 +21,8 @@ def drawbacks(prepared: Prepared, options: Options, bundle: Bundle) -> Iterator[
                 advice = "--target, naming that CPU," if options.quantize == "auto" else "--quantize auto"
                 slower = f"{name} is slower than in float32 on {cpu}, and takes {ratio:.1f} times as long"
                 yield f"By estimate, {slower}. {advice} chooses faster precisions."
-    programs = (model.program for model in prepared.models.values())
-    tensors = (x for program in programs for x in {**program.constants, **program.state_dict}.values())
-    original = sum({x.data_ptr(): x.nbytes for x in tensors if hasattr(x, "nbytes")}.values())
+    tensors = (x for model in prepared.models.values() for _, _, x in stored_tensors(model.program))
+    original = sum({x.data_ptr(): x.nbytes for x in tensors}.values())
     size = sum(len(part) for part in (bundle.pte, *bundle.data.values()) if isinstance(part, bytes))
     if size > max(_NOTABLE * original, original + _SMALL_FILE):
         yield (

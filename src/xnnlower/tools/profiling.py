@@ -86,7 +86,7 @@ def profile(
     progress: Progress = no_progress,
 ) -> Profile:
     """Time each operator. Without `inputs`, random ones are made at the file's sizes."""
-    data = files = listed(data)
+    data = listed(data)
     pages = [(path, render) for path, render in ((html, Profile.to_html), (trace, Profile.to_trace)) if path]
     for path, _ in pages:
         check_writable(path, [pte, data, inputs])
@@ -98,7 +98,7 @@ def profile(
 
         def timed(count: int, notes: list[str]) -> list[OperatorProfile]:
             if not model:
-                return _profile_method(pte, inputs, method, files, count, runs, notes, progress)
+                return _profile_method(pte, inputs, method, listed(data), count, runs, notes, progress)
             progress(f"Timing {runs} runs")
             return profile_language_model(pte, model, phase or "decode", count, runs, notes)
 

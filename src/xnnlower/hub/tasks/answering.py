@@ -102,7 +102,7 @@ class App:
         while len(samples) > longest:
             start = 2 * longest // 3
             energy = np.cumsum(np.square(samples[start:longest], dtype=np.float64))
-            end = start + int((energy[pause:] - energy[:-pause]).argmin()) + pause // 2
+            end = start + 1 + int((energy[pause:] - energy[:-pause]).argmin()) + pause // 2
             yield samples[:end]
             samples = samples[end:]
         yield samples

@@ -12,7 +12,7 @@ from xnnlower.hub.tasks.forms import DECODER, ENCODER, Form, Task
 from xnnlower.hub.tasks.hearing import features_of
 from xnnlower.hub.tasks.sources import Source, Wishes
 from xnnlower.hub.tasks.wrapped import Method, Wrapped, varying_axes
-from xnnlower.support.errors import ToolError, failing_as
+from xnnlower.support.errors import failing_as
 
 
 class _Encoder(nn.Module):
@@ -40,8 +40,6 @@ class _Letters(nn.Module):
 
 
 def wrap(task: Task, auto_class: Any, source: Source, wishes: Wishes) -> Wrapped:
-    if wishes.language or wishes.max_new_tokens:
-        raise ToolError(f"{source.name} spells what it hears, so it takes neither --language nor --max-new-tokens")
     (preparation, least, most), own = features_of(source), source.tokenizer
     if not hasattr(own, "word_delimiter_token"):
         raise source.refusal(f"its {type(own).__name__} is no tokenizer of letters")

@@ -10,9 +10,10 @@ from PIL import Image, ImageOps
 from torch.export import ExportedProgram
 
 from xnnlower.hub.tasks.answering import App
+from xnnlower.hub.tasks.attention import use_own_attention
 from xnnlower.hub.tasks.forms import DECODER, ENCODER, Medium, Task
 from xnnlower.hub.tasks.inputs import Given
-from xnnlower.hub.tasks.wrapped import Wrapped, drop_padding_masks
+from xnnlower.hub.tasks.wrapped import Wrapped
 from xnnlower.judging.answers import Agreement
 from xnnlower.quantization.measuring.accuracy import Metric, Results
 from xnnlower.support.errors import failing_as
@@ -32,7 +33,7 @@ class Eager(App):
     @torch.no_grad()
     def programs(self, example: Given) -> dict[str, ExportedProgram]:
         """The pipeline checks each on its example, so those are real."""
-        drop_padding_masks(self._wrapped.model)
+        use_own_attention(self._wrapped.model)
         examples = {name: samples[0] for name, samples in self.samples([example], steps=1).items()}
         programs = {}
         for name, method in self._wrapped.methods.items():

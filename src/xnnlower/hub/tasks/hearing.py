@@ -37,7 +37,7 @@ class _LogMels(nn.Module):
         self.bank = nn.Buffer(torch.tensor(extractor.mel_filters).float())
 
     def forward(self, waveform: torch.Tensor) -> torch.Tensor:
-        samples = torch.cat([waveform.flatten(), torch.zeros(self.length)])[: self.length]
+        samples = nn.functional.pad(waveform.flatten(), (0, self.length))[: self.length]
         spectrum = torch.stft(samples[None], len(self.window), self.hop, window=self.window, return_complex=True)
         powers = torch.view_as_real(spectrum).square().sum(-1).transpose(1, 2)[:, :-1]
         bels = (powers @ self.bank).clamp(min=1e-10).log10().transpose(1, 2)

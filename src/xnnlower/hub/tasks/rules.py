@@ -15,7 +15,6 @@ IGNORED = {
     "num_beams": 1,
     "do_sample": False,
     "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "bad_words_ids": None,
     "sequence_bias": None,
@@ -79,9 +78,26 @@ class Rules(nn.Module):
         for tokens, number in rows.items():
             penalties[number, sorted(tokens)] = 0
         self.penalties, self.rows = nn.Buffer(penalties), nn.Buffer(torch.tensor([rows[each] for each in allowed]))
+        self.run = generation.no_repeat_ngram_size or 0
+        self.history = nn.Buffer(torch.zeros(positions, dtype=torch.int64)) if self.run else None
 
-    def forward(self, logits: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        return logits + self.penalties.index_select(0, self.rows.index_select(0, position))
+    def forward(self, logits: torch.Tensor, token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        penalties = self.penalties.index_select(0, self.rows.index_select(0, position))
+        if self.history is not None:
+            # A spare column takes the places where nothing would be repeated.
+            spare = penalties.shape[1]
+            repeating = self._repeating(self.history.index_copy_(0, position, token[0]), position, spare)
+            penalties = nn.functional.pad(penalties, (0, 1)).scatter(1, repeating[None], -torch.inf)[:, :spare]
+        return logits + penalties
+
+    def _repeating(self, history: torch.Tensor, position: torch.Tensor, otherwise: int) -> torch.Tensor:
+        """For each earlier run of tokens, its last one, if the newest tokens are all its others."""
+        count = len(history) - self.run + 1
+        is_repeat = torch.arange(count) + (self.run - 1) <= position
+        for offset in range(self.run - 1):
+            newest = history.index_select(0, (position + (offset + 2 - self.run)).clamp(min=0))
+            is_repeat = is_repeat & (history[offset : offset + count] == newest)
+        return torch.where(is_repeat, history[self.run - 1 :], otherwise)
 
 
 def _language_token(language: str, known: Any) -> str:

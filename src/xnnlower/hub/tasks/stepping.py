@@ -1,7 +1,7 @@
 """An encoder and a decoder as two methods that share no memory, which is how every app loads them.
 
-The first returns the keys and values that all of the decoder's layers attend to. The second takes them with one token,
-and keeps its own keys and values in buffers. It reads no slot past its position, so it needs no reset.
+The first returns all that the decoder attends to, as one tensor. The second takes that with one token, and keeps its
+own keys and values in buffers. It reads no slot past its position, so it needs no reset.
 """
 
 from collections.abc import Sequence
@@ -12,78 +12,91 @@ from torch import nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from xnnlower.hub.tasks.attention import Unprojected, can_use_own_attention, use_own_attention
 from xnnlower.support.errors import ToolError
 
 
-class Encoder(nn.Module):
+class _Encoder(nn.Module):
     def __init__(self, preparation: nn.Module, model: Any, projections: Sequence[nn.Module], heads: int) -> None:
         super().__init__()
         self.preparation, self.model, self.heads = preparation, model.get_encoder(), heads
         self.projections = nn.ModuleList(projections)
 
     def forward(self, source: torch.Tensor) -> torch.Tensor:
-        """[keys and values of each layer, heads, positions, width]."""
+        """[keys and values of each layer, heads, positions, width], or without projections [1, positions, width]."""
         states = self.model(self.preparation(source))[0]
+        if not self.projections:
+            return states
         return torch.cat([_by_head(project(states), self.heads) for project in self.projections])
 
 
-class Decoder(nn.Module):
+class _Decoder(nn.Module):
     def __init__(
-        self, model: Any, decoding: nn.Module, start: int, width: int, shapes: Sequence[Sequence[int]]
+        self,
+        model: Any,
+        decoding: nn.Module,
+        projections: Sequence[nn.Module],
+        caches: Sequence[torch.Tensor],
+        start: int,
+        width: int,
     ) -> None:
         super().__init__()
-        self.model, self.decoding, self.start, self.width = model, decoding, start, width
-        for number, shape in enumerate(shapes):
-            self.register_buffer(f"cache_{number}", torch.zeros(shape))
+        self.model, self.decoding, self.projections = model, decoding, nn.ModuleList(projections)
+        self.start, self.width = start, width
+        for number, cache in enumerate(caches):
+            self.register_buffer(f"cache_{number}", cache)
 
     def forward(self, token: torch.Tensor, encoded: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        own, given = list(self.buffers(recurse=False)), encoded.split(1)
+        own, length = list(self.buffers(recurse=False)), encoded.shape[-2]
+        given = [Unprojected(encoded, layer) for layer in self.projections] or encoded.split(1)
         cache = EncoderDecoderCache(
-            Cache([_Slots(*pair, position) for pair in zip(own[::2], own[1::2], strict=True)]),
-            Cache([_Filled(*pair) for pair in zip(given[::2], given[1::2], strict=True)]),
+            Cache([_Slots(*pair, position[0]) for pair in zip(own[::2], own[1::2], strict=True)]),
+            Cache([_Filled(*pair, length) for pair in zip(given[::2], given[1::2], strict=True)]),
         )
+        token = torch.where(position == 0, self.start, token)
         is_seen = torch.arange(own[0].shape[2]) <= position
         logits = self.model(
-            # With its keys and values at hand, only the shape of the encoder's own result is read.
-            encoder_outputs=BaseModelOutput(encoded.new_zeros(1, encoded.shape[2], self.width)),
-            decoder_input_ids=torch.where(position == 0, self.start, token),
+            # With a filled cache, only the shape of the encoder's result is read.
+            encoder_outputs=BaseModelOutput(encoded.new_zeros(1, length, self.width)),
+            decoder_input_ids=token,
             decoder_attention_mask=torch.where(is_seen, 0.0, torch.finfo(torch.float32).min)[None, None, None],
             cache=cache,
             use_cache=True,
         ).logits
-        return self.decoding(logits, position)
+        return self.decoding(logits, token, position)
 
 
 class _Filled(DynamicLayer):
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+    def __init__(self, keys: Any, values: Any, length: Any) -> None:
         super().__init__()
-        self.keys, self.values, self.is_initialized = keys, values, True
+        self.keys, self.values, self.is_initialized, self.length = keys, values, True, length
 
     def get_seq_length(self) -> Any:
-        return self.keys.shape[2]
+        return self.length
 
 
 class _Slots(_Filled):
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, position: torch.Tensor) -> None:
-        super().__init__(keys, values)
-        self._position = position
-
     def update(self, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.keys.index_copy_(2, self._position, key), self.values.index_copy_(2, self._position, value)
-
-    def get_seq_length(self) -> Any:
-        return self._position[0]
+        position = self.length[None]
+        return self.keys.index_copy_(2, position, key), self.values.index_copy_(2, position, value)
 
 
 def split(
-    model: Any, preparation: nn.Module, decoding: nn.Module, example: torch.Tensor, start: int, positions: int
-) -> tuple[Encoder, Decoder]:
-    """One step in transformers shows the caches' shapes, and which linear layers make the encoder's keys and values."""
-    states = model.get_encoder()(preparation(example))[0]
+    model: Any,
+    preparation: nn.Module,
+    decoding: nn.Module,
+    example: torch.Tensor,
+    start: int,
+    positions: int,
+    has_window: bool,
+) -> tuple[nn.Module, nn.Module]:
+    """One step in transformers shows the caches' shapes, and which linear layers make the encoder's keys and values.
+
+    Those of a text are few, and the encoder computes them. A window of sound has too many to read for every token.
+    """
+    states, token = model.get_encoder()(preparation(example))[0], torch.tensor([[start]])
     cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-    model(
-        encoder_outputs=BaseModelOutput(states), decoder_input_ids=torch.tensor([[start]]), cache=cache, use_cache=True
-    )
+    model(encoder_outputs=BaseModelOutput(states), decoder_input_ids=token, cache=cache, use_cache=True)
     own, given = (
         [tensor for layer in part.layers for tensor in (layer.keys, layer.values)]
         for part in (cache.self_attention_cache, cache.cross_attention_cache)
@@ -93,9 +106,12 @@ def split(
     _, heads, _, width = given[0].shape
     shape = heads * width, states.shape[2]
     linears = [x for x in model.get_decoder().modules() if isinstance(x, nn.Linear) and x.weight.shape == shape]
-    projections = [_maker_of(tensor, states, linears) for tensor in given]
-    shapes = [(1, tensor.shape[1], positions, tensor.shape[3]) for tensor in own]
-    return Encoder(preparation, model, projections, heads), Decoder(model, decoding, start, states.shape[2], shapes)
+    early, late = [_maker_of(tensor, states, linears) for tensor in given], []
+    if has_window and can_use_own_attention(model):
+        use_own_attention(model)
+        early, late = [], [layer if number % 2 else _transposed(layer) for number, layer in enumerate(early)]
+    caches = [torch.zeros(1, tensor.shape[1], positions, tensor.shape[3]) for tensor in own]
+    return _Encoder(preparation, model, early, heads), _Decoder(model, decoding, late, caches, start, states.shape[2])
 
 
 def _by_head(x: torch.Tensor, heads: int) -> torch.Tensor:
@@ -108,3 +124,9 @@ def _maker_of(cached: torch.Tensor, states: torch.Tensor, linears: Sequence[nn.L
         if torch.allclose(_by_head(linear(states[:, :2]), cached.shape[1]), first, atol=1e-4 * size):
             return linear
     raise ToolError("its decoder does more to the encoder's result than project it to keys and values")
+
+
+def _transposed(linear: nn.Linear) -> nn.Linear:
+    result = nn.Linear(linear.out_features, linear.in_features, bias=False, device="meta")
+    result.weight = nn.Parameter(linear.weight.T.contiguous(), requires_grad=False)
+    return result

@@ -4,10 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 from torch.export import Dim
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from xnnlower.hub.tasks.forms import Form
 from xnnlower.hub.tasks.inputs import Given
@@ -15,7 +13,6 @@ from xnnlower.judging.answers import Answer
 
 # Every method keeps its own steps in submodules of these names, where quantizing leaves them alone.
 EXACT_MODULES = ("preparation", "decoding")
-_UNPADDED = "xnnlower_unpadded"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +46,3 @@ def varying_axes(form: Form) -> dict[int, Any]:
     """Those of the first input."""
     bounds = enumerate(zip(form.min_shape, form.max_shape, strict=True))
     return {axis: Dim.DYNAMIC(min=least, max=most) for axis, (least, most) in bounds if least < most}
-
-
-def drop_padding_masks(model: Any) -> None:
-    """One input needs no padding. Yet in a trace, transformers builds a mask that hides nothing, and applies it."""
-    if model.config._attn_implementation == "sdpa":
-        AttentionInterface.register(_UNPADDED, AttentionInterface()["sdpa"])
-        AttentionMaskInterface.register(_UNPADDED, _mask)
-        model.set_attn_implementation(_UNPADDED)
-
-
-def _mask(**arguments: Any) -> torch.Tensor | None:
-    sees_all = arguments["mask_function"] is masking_utils.bidirectional_mask_function
-    return None if sees_all and arguments.get("attention_mask") is None else masking_utils.sdpa_mask(**arguments)
