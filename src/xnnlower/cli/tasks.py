@@ -75,9 +75,8 @@ def _export(report: Any, every_row: bool) -> Parts:
         return
     yield from render(report.lowering, every_row)
     if report.agreement:
-        share = report.agreement.share
-        inputs = counted(report.agreement.inputs, "input")
-        yield text(f"Against transformers on {inputs}: {report.agreement}.", "green" if share > 0.99 else "yellow")
+        said = f"Against transformers on {counted(report.agreement.inputs, 'input')}: {report.agreement}."
+        yield text(said, "yellow" if report.warnings else "green")
     beside = f", with its tokenizer in {report.tokenizer}" if report.tokenizer else ""
     yield text(f"The file is for {report.form.task}{beside}. `xnnlower predict` tries it.")
     for language, code in (("Kotlin", report.kotlin), ("Swift", report.swift)):

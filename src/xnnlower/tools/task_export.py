@@ -70,9 +70,11 @@ def export(
     _check_numbers(frame, min_agreement, options)
     check_writable(output, [inputs, options.get("calibration")])
     check_folder(output, model)
+    if tokenizer_folder(output).exists():
+        check_writable(tokenizer_folder(output) / TOKENIZER_FILE, [])
     wanted = None if task is None else Task.named(task)
     require_for_tasks("transformers")
-    progress("Loading the model")
+    progress(f"Opening {model}")
     from xnnlower.hub.configs import checked_name
     from xnnlower.hub.tasks.sources import Source, Wishes
     from xnnlower.hub.tasks.table import entry_for
@@ -141,9 +143,8 @@ def _export(
     programs = eager.programs(examples[0])
     # The encoder's result is large, and the decoder is given it for every token.
     constants = {**form.constant_methods(), **({borrowing_method(DECODER): True} if DECODER in programs else {})}
-    lowering = lower(
-        programs, output, progress=progress, _contract=Contract(constants, EXACT_MODULES, check), **options
-    )
+    contract = Contract(constants, EXACT_MODULES, check)
+    lowering = lower(programs, output, progress=progress, _contract=contract, **options)
     folder = None
     if wrapped.tokenizer:
         folder = tokenizer_folder(output)

@@ -15,8 +15,9 @@ from xnnlower.hub.tasks.forms import DECODER, ENCODER, Medium, Task
 from xnnlower.hub.tasks.inputs import Given
 from xnnlower.hub.tasks.wrapped import Wrapped
 from xnnlower.judging.answers import Agreement
+from xnnlower.loading.programs import slots_of
 from xnnlower.quantization.measuring.accuracy import Metric, Results
-from xnnlower.support.errors import failing_as
+from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.tensors import to_torch
 
 # Each of a decoder's samples holds a cache and the encoder's result, so few are kept.
@@ -39,9 +40,14 @@ class Eager(App):
         for name, method in self._wrapped.methods.items():
             for buffer in method.module.buffers(recurse=False):  # The caches, which the file would store.
                 buffer.zero_()
+            arguments = tuple(map(_traceable, examples[name], method.sizes))
             with failing_as("torch.export can't trace the model"):
-                arguments = tuple(map(to_torch, examples[name]))
                 programs[name] = torch.export.export(method.module.eval(), arguments, dynamic_shapes=method.sizes)
+        first = slots_of(next(iter(programs.values())))[0]
+        if not first.takes(self.form.max_shape):
+            raise ToolError(
+                f"the model's code changes with its input's size, so one trace takes only {first.shape_text}"
+            )
         return programs
 
     def samples(self, inputs: Sequence[Given], steps: int = _STEPS_OF_EACH) -> dict[str, list[list[np.ndarray]]]:
@@ -93,3 +99,9 @@ class Eager(App):
         with failing_as("the model fails in eager PyTorch"):
             results = self._wrapped.methods[method].module(*map(to_torch, arrays))
         return [result.numpy() for result in (results if isinstance(results, tuple) else [results])]
+
+
+def _traceable(example: np.ndarray, varying_axes: Any) -> torch.Tensor:
+    """A trace takes a size of 1 for a constant."""
+    repeats = [2 if size == 1 and axis in (varying_axes or ()) else 1 for axis, size in enumerate(example.shape)]
+    return to_torch(np.tile(example, repeats))

@@ -18,7 +18,7 @@ EXACT_MODULES = ("preparation", "decoding")
 @dataclasses.dataclass(frozen=True)
 class Method:
     module: nn.Module
-    sizes: tuple[Any, ...] | None  # The dynamic axes of each argument, as torch.export takes them.
+    sizes: tuple[Any, ...]  # The dynamic axes of each argument, as torch.export takes them.
 
 
 @dataclasses.dataclass(frozen=True)
