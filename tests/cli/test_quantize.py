@@ -66,6 +66,15 @@ def test_lookup_table_is_stored_and_read_in_few_bits(tmp_path, embeddings, bits,
     assert lookup.startswith("quantized_decomposed::embedding_")
 
 
+@pytest.mark.parametrize("refine", [(), "smooth"])
+def test_tied_table_is_stored_once(tmp_path, refine):
+    table, norm, head = torch.nn.Embedding(4000, 64), torch.nn.LayerNorm(64), torch.nn.Linear(64, 4000, bias=False)
+    head.weight, norm.weight.data = table.weight, torch.linspace(0.2, 3, 64)
+    model = torch.nn.Sequential(table, norm, head).eval(), torch.randint(4000, (2, 16))
+    report = tools.lower(model, tmp_path / "out.pte", quantize="dynamic", embeddings="int8", refine=refine)
+    assert report.bytes < 1.3 * table.weight.numel() and report.accuracy.outputs[0].sqnr > 30
+
+
 def test_what_stays_in_float_is_named_with_its_reason(xnnlower):
     def forward(self, x, tokens):
         rows = self.fine(self.wide(x)).flatten(2) + self.table(tokens)

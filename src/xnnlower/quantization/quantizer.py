@@ -1,5 +1,6 @@
 """Calibrates a program once, and then builds it in whichever precisions are asked for."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -19,7 +20,7 @@ from xnnlower.quantization.measuring.interpreter import Samples, results_of, wat
 from xnnlower.quantization.measuring.survey import Survey
 from xnnlower.quantization.rounding.balancing import balance, links_of
 from xnnlower.quantization.rounding.builder import Builder
-from xnnlower.quantization.rounding.forms import STOCK_OBSERVER, Form, Forms
+from xnnlower.quantization.rounding.forms import STOCK_OBSERVER, Form, Forms, tied_lookup
 from xnnlower.support.report import Progress
 
 Choices = Mapping[Part, str]  # Each part's precision.
@@ -33,6 +34,8 @@ class Quantizer:
         self.program, self.target, self.progress = program, target, progress
         self.module = tidy_module(program)
         self.parts = parts_of(self.module)
+        linears = {part.storage: part for part in self.parts if part.kind is Kind.LINEAR and not part.obstacle}
+        self._tied = {part: linears.get(part.storage) for part in self.parts if part.kind is Kind.TABLE}
         self._grid: Callable[[tuple[fx.Node, ...]], Grid] = functools.cache(self._robust_grid)
         self._observed: dict[tuple[fx.Node, ...], Grid] = {}
 
@@ -101,12 +104,25 @@ class Quantizer:
         for part, precision in choices.items():
             if precision != "float32" and part.kind is not Kind.JOIN:
                 form = self._static_form(part, grids) if precision == "static" else self.forms.of(part, precision)
+                linear = self._tied.get(part)
+                if linear and (precision, choices.get(linear)) == ("int8", "dynamic"):
+                    form = self._shared_lookup(part, linear)
                 builder.replace(part, form)
         readers = {node for part, precision in choices.items() if precision == "static" for node in part.nodes}
         for tensor, grid in grids.items():
             builder.round(tensor, grid, None if tensor in placement.for_all else readers)
         builder.finish()
         return builder
+
+    def _shared_lookup(self, table: Part, linear: Part) -> Form:
+        """Reads the bytes of a linear with the same weight, which a file then stores once."""
+        form = tied_lookup(table.weight, self.forms.of(linear, "dynamic"))
+        assert form is not None
+        if linear.storage == table.storage:
+            return form
+        # Balancing has scaled the linear's columns since.
+        gains = (table.weight.norm(dim=0) / linear.weight.norm(dim=0)).nan_to_num(1)
+        return dataclasses.replace(form, after=((torch.mul, gains),))
 
     def _static_form(self, layer: Part, grids: Mapping[fx.Node, Grid]) -> Form:
         step = min(grids[node.all_input_nodes[0]].scale for node in layer.nodes)

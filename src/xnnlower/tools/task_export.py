@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from xnnlower.tools.llm_export import LlmExport
 
 _FEWEST_FOR_AUTO = 8
+_SQNR_FOR_WORDS = 24.0  # In dB. One wrong token changes all that follow, so this is more than `lower` asks.
 _DECODER_PRECISIONS = {None: "int4", "auto": "int4", "int4": "int4", "dynamic": "int8"}
 
 
@@ -139,6 +140,8 @@ def _export(
         options["calibration"] = samples.get("forward", samples)
     if min_agreement is not None:
         options |= {"metric": eager.metric(), "min_metric": min_agreement}
+    elif options.get("quantize") == "auto" and form.max_new_tokens and not options.get("metric"):
+        options["min_sqnr"] = _SQNR_FOR_WORDS if options.get("min_sqnr") is None else options["min_sqnr"]
     progress("Tracing")
     programs = eager.programs(examples[0])
     # The encoder's result is large, and the decoder is given it for every token.
