@@ -45,9 +45,7 @@ class Eager(App):
                 programs[name] = torch.export.export(method.module.eval(), arguments, dynamic_shapes=method.sizes)
         first = slots_of(next(iter(programs.values())))[0]
         if not first.takes(self.form.max_shape):
-            raise ToolError(
-                f"the model's code changes with its input's size, so one trace takes only {first.shape_text}"
-            )
+            raise ToolError(f"the model's code depends on its input's size, so a trace takes only {first.shape_text}")
         return programs
 
     def samples(self, inputs: Sequence[Given], steps: int = _STEPS_OF_EACH) -> dict[str, list[list[np.ndarray]]]:

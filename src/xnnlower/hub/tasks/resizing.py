@@ -101,10 +101,11 @@ class Resizer(nn.Module):
         """What each of the `old` pixels along an axis gives to each of the `new`."""
         recipe, margin = self.recipe, (resized - new).clamp(min=0)
         start = margin // 2 + (margin % 4 // 3 if recipe.rounds_to_even else 0)
-        step = torch.scalar_tensor(old, dtype=torch.float32) / resized.float()
+        # No divisor is ever small. Bounds tell the compiler so, which would otherwise guard the network against NaN.
+        step = torch.scalar_tensor(old, dtype=torch.int64).float() / resized.float().clamp(min=1)
         reach = step.clamp(min=1) if recipe.filter.antialiases else 1
         # Those past a contained frame repeat its last pixel, so that every row has weights.
         places = torch.minimum(torch.arange(float(new)) + start.float(), resized.float() - 1)
         centres, pixels = (places + 0.5) * step, torch.arange(old, dtype=torch.float32) + 0.5
         weights = recipe.filter.kernel(pixels / reach - (centres / reach)[:, None])
-        return weights / weights.sum(1, keepdim=True)
+        return weights / weights.sum(1, keepdim=True).clamp(min=0.1)
