@@ -12,6 +12,7 @@ from xnnlower.serialization.pte_schema import DTYPES
 
 OLDEST_RUNTIME = "1.0"
 INT64_RESULTS = "1.4.1"  # The oldest release that is known not to crash on a delegate's int64 result.
+_RECURRENCE, RECURRENCE_SINCE = "llama::gated_delta_rule.out", "1.5"
 _NODES_SINCE = {Op.Copy: "1.1", Op.Sin: "1.1", Op.Cos: "1.1", Op.ApproxGelu: "1.6"}
 ARITHMETIC = frozenset(
     {
@@ -43,7 +44,7 @@ LLM_KERNELS = "llama::"  # How the names of the operators for language models be
 
 @dataclass(frozen=True)
 class Requirements:
-    runtime: str  # The oldest release that loads the delegates.
+    runtime: str  # The oldest release that loads the delegates, and has the operators for language models.
     runtime_reason: str  # What the release before it lacks.
     runtime_without_float16: str  # The same, on a CPU without float16 arithmetic, such as the Cortex-A53.
     android: list[str]  # The library from Maven, and any CMake target that it does not contain.
@@ -62,6 +63,8 @@ def requirements_of(program: Program) -> Requirements:
     runtime, reason = oldest_runtime(every_graph)
     if any(_gives_int64(method, graphs[method.name]) for method in methods):
         runtime, reason = max((runtime, reason), (INT64_RESULTS, "an int64 result"))
+    if any(_RECURRENCE in method.operators for method in methods):
+        runtime, reason = max((runtime, reason), (RECURRENCE_SINCE, "the operator for recurrent layers"))
     computes_in_half = any(
         node.op in ARITHMETIC and graph.values[node.outputs[0]].datatype is Datatype.FP16
         for graph in every_graph

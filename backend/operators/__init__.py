@@ -9,6 +9,7 @@ from xnnlower.backend.operators import (  # noqa: F401
     casts,
     conditions,
     convolution,
+    decoders,
     indexing,
     indices,
     linear,

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from transformers.models.lfm2 import modeling_lfm2
 
 from tests.llm import tiny
 from tests.llm.tiny import TEXT
-from xnnlower.hub.decoders.tracing import attentions, trace
+from xnnlower.hub.decoders.tracing import stateful_nodes, trace
 from xnnlower.judging.logits import with_positions
 from xnnlower.support.errors import ToolError
 
@@ -16,18 +17,26 @@ LONG_ROPE = {
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_graph_gives_what_transformers_gives(family, traced):
-    module, expected, positions = traced(family)
+def test_the_graph_gives_what_transformers_gives(family):
+    changes = (
+        {} if {"layer_types", "first_k_dense_replace"} & tiny.FAMILIES[family].keys() else {"num_hidden_layers": 1}
+    )
+    module, expected, positions = trace(tiny.decoder(family, **changes), 256, TEXT)
     assert positions == 512
     torch.testing.assert_close(module(*with_positions(TEXT)), expected, atol=1e-4, rtol=0)
-    assert [node.args[4] for node in attentions(module)] == ([24, 0] if family == "gemma3_text" else [0])
+    if family == "gemma3_text":
+        assert [node.args[4] for node in stateful_nodes(module)] == [24, 0]
+
+
+def test_tracing_leaves_transformers_as_it_was():
+    names = dict(vars(modeling_lfm2))
+    trace(tiny.decoder("lfm2", num_hidden_layers=1, layer_types=["conv"]), 256, TEXT)
+    assert vars(modeling_lfm2) == names
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("gemma2", {"head_dim": 16}, "caps its scores"),
-        ("mixtral", {}, "experts"),
         ("bloom", {}, "attention interface"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal nor a sliding window"),
         ("phi3", LONG_ROPE, "shorter --context"),

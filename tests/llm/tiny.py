@@ -33,6 +33,28 @@ FAMILIES = {
     "gemma3_text": {"head_dim": 16, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
     "phi3": {"partial_rotary_factor": 0.5},
     "gpt2": {},
+    "gemma2": {"head_dim": 16, "sliding_window": 24, "attn_logit_softcapping": 0.5},
+    "gemma4_text": {
+        **{"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "num_hidden_layers": 4},
+        **{"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
+        **{"vocab_size_per_layer_input": 258, "hidden_size_per_layer_input": 16},
+    },
+    "gpt_oss": {"head_dim": 16, "sliding_window": 24, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        **{"kv_lora_rank": 16, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
+        **{"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+        **{"first_k_dense_replace": 1, "num_key_value_heads": 4},
+    },
+    "lfm2": {"layer_types": ["full_attention", "conv"]},
+    "qwen3_5_text": {
+        **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 16, "linear_num_key_heads": 2},
+        **{"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8},
+    },
+    "granitemoehybrid": {
+        **{"layer_types": ["attention", "mamba"], "num_local_experts": 0, "shared_intermediate_size": 96},
+        **{"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 16},
+    },
+    "mamba": {"num_hidden_layers": 1, "state_size": 4},
 }
 
 

@@ -4,12 +4,16 @@ import pytest
 import torch
 from torch import nn
 
+from xnnlower.quantization.graph.deferred import ELEMENTS_AT_ONCE, Deferred
 from xnnlower.quantization.graph.parts import parts_of
 from xnnlower.quantization.graph.siblings import merge_sibling_linears
+from xnnlower.quantization.journal import Journal
 from xnnlower.quantization.rounding.conditioning import Basis
 from xnnlower.quantization.rounding.integers import round_to_nearest, round_with_correction
 from xnnlower.quantization.rounding.operators import into_basis, rounded_rows
-from xnnlower.quantization.searching.widths import Budget, quantize_weights
+from xnnlower.quantization.rounding.simulation import Simulation
+from xnnlower.quantization.searching.sensitive_rows import Budget
+from xnnlower.quantization.searching.widths import quantize_weights
 from xnnlower.support.errors import ToolError
 from xnnlower.support.report import no_progress
 
@@ -131,3 +135,71 @@ def test_nan_in_calibration_is_told():
     x = torch.full((4, 32), torch.nan)
     with pytest.raises(ToolError, match="NaN"):
         quantize_weights(traced(nn.Linear(32, 32), x), [(x,)], 4, None, no_progress)
+
+
+class Vocabulary(nn.Module):
+    def __init__(self, loud):
+        super().__init__()
+        self.table, self.loud = nn.Embedding(4096, 64), loud
+
+    def forward(self, tokens):
+        rows = self.table(tokens)
+        gains = torch.ones(4096).index_fill(0, torch.arange(4096)[self.loud], 30)
+        return rows, nn.functional.linear(rows.tanh(), self.table.weight) * gains
+
+
+@pytest.mark.parametrize(
+    ("loud", "expected"), [(slice(256), [(3840, 4), (256, 8)]), (slice(-64, None), [(4032, 4), (64, 8)])]
+)
+def test_only_the_sensitive_rows_get_eight_bits(loud, expected):
+    model, tokens = Vocabulary(loud), torch.randint(4096, (400,))
+    module, (rows, scores) = traced(model, tokens), model(tokens)
+    budget = Budget(0.1, [(tokens,)], lambda outputs: (outputs[1] * torch.randn_like(outputs[1])).sum())
+    layers = quantize_weights(module, [(tokens,)], 4, budget, no_progress)
+    assert [(layer.rows, layer.bits) for layer in layers] == expected
+    assert error(module(tokens)[0], rows) < 3e-3 and error(module(tokens)[1], scores) < 5e-3
+    torch.testing.assert_close(Simulation(module).run(tokens), module(tokens), atol=1e-3, rtol=1e-4)
+
+
+def test_an_interrupted_run_resumes(tmp_path):
+    model, samples = Branches(), [tuple(torch.randn(3, 100, 32))]
+    budget = Budget(0.4, samples, lambda output: output.sin().sum())
+
+    def run(journal, stop=None):
+        def progress(step):
+            steps.append(step)
+            if step == stop:
+                raise KeyboardInterrupt
+
+        steps, module = [], traced(model, *samples[0])
+        return quantize_weights(module, samples, 4, budget, progress, journal), module(*samples[0]).tolist(), steps
+
+    with pytest.raises(KeyboardInterrupt):
+        run(Journal(tmp_path, "inputs"), stop="Rounding layer 3 of 3")
+    *resumed, steps = run(Journal(tmp_path, "inputs"))
+    assert steps == ["Resuming after 2 of 3 layers", "Rounding layer 3 of 3"]
+    *afresh, steps = run(Journal(tmp_path, "other inputs"))
+    assert resumed == afresh and len(steps) == 4 and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_deferred_weight_is_read_in_pieces_and_not_kept():
+    weight, reads = torch.randn(3 * ELEMENTS_AT_ONCE // 1024, 1024), []
+    deferred = Deferred(weight.shape, lambda rows: reads.append(rows.stop - rows.start) or weight[rows])
+    x, indices = torch.randn(2, 1024, requires_grad=True), torch.tensor([[len(weight) - 1, 5]])
+    results = [nn.functional.linear(x, each) for each in (deferred, weight)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(each.mean(), x) for each in results))
+    assert torch.equal(nn.functional.embedding(indices, deferred), weight[indices])
+    assert reads == [len(weight) // 3] * 6 + [1, 1]
+
+
+def test_a_router_stays_in_float():
+    class Routed(Branches):
+        def forward(self, x):
+            shares, _ = self.loud(x := x + self.other(x)).softmax(-1).topk(2)
+            return self.quiet(x) * shares[:, :1]
+
+    x = torch.randn(100, 32)
+    module = traced(Routed(), x)
+    merge_sibling_linears(module)
+    assert {layer.module for layer in quantize_weights(module, [(x,)], 4, None, no_progress)} == {"quiet", "other"}

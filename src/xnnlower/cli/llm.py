@@ -66,7 +66,7 @@ def render_export(report: LlmExport, every_row: bool) -> Parts:
     for (bits, reason), sizes in sorted(groups.items()):
         share = sum(sizes) / sum(map(sum, groups.values()))
         yield text(
-            f"  {bits} bits: {counted(len(sizes), 'layer')}, {share:.0%} of the weights" + (reason and f" ({reason})")
+            f"  {bits} bits: {counted(len(sizes), 'product')}, {share:.0%} of the weights" + (reason and f" ({reason})")
         )
     yield from requirements(report.requirements)
     close = report.closeness

@@ -177,7 +177,7 @@ def requirements(needs: Requirements | None) -> Parts:
         if needs.own_kernels:
             yield text(f"The app must bring its own kernels for {', '.join(needs.own_kernels)}.")
         if needs.arm_cpu != "armv8":
-            yield text(f"On Arm, the attention kernels need {needs.arm_cpu} with dot products.")
+            yield text(f"On Arm, the kernels for language models need {needs.arm_cpu} with dot products.")
         if needs.data_bytes:
             yield text("Weights are missing from the .pte: the app must load them from a .ptd file.")
 

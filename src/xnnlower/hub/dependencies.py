@@ -6,16 +6,16 @@ from xnnlower.stock import runtime as stock_runtime
 from xnnlower.support.errors import ToolError, failing_as
 
 
-def require_transformers() -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise ToolError(
-            "language models need transformers, which xnnlower's extra `llm` installs: pip install '.[llm]'"
-        )
-
-
 def require_for_tasks(*modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise ToolError(f"this needs {missing[0]}, which xnnlower's extra `hub` installs: pip install '.[hub]'")
+
+
+def require_for_decoders(*modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise ToolError(
+            f"language models need {missing[0]}, which xnnlower's extra `llm` installs: pip install '.[llm]'"
+        )
 
 
 def require_attention_kernels() -> None:

@@ -2,65 +2,54 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import os
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     GenerationConfig,
-    PreTrainedConfig,
 )
+from transformers.utils import cached_file, find_adapter_config_file
 
+from xnnlower.hub.configs import checked_name, open_config, open_tokenizer
+from xnnlower.hub.weights import load_deferred, merge_adapter
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.files import FilePath
 
 DEFAULT_CONTEXT = 2048
 _SHORTEST_CONTEXT = 8
+_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
     name: str
+    base: str  # What has the configuration and the weights. It differs from the name of a LoRA adapter.
     config: Any
     tokenizer: Any
     trust_remote_code: bool
 
     @staticmethod
     def open(source: FilePath, trust_remote_code: bool) -> Pretrained:
-        name = os.path.expanduser(source)
-        if Path(name).is_file():
-            raise ToolError(f"{name} is a file; give the folder that has config.json, or a name on the hub")
-        if Path(name).is_dir() and not Path(name, "config.json").is_file():
-            raise ToolError(f"the folder {name} has no config.json")
-        if not Path(name).exists() and (name.startswith((".", os.sep)) or name.count("/") > 1):
-            raise ToolError(f"there is no folder {name}")
+        name = checked_name(source)
         with failing_as(f"can't open {name}"):
-            settings, _ = PreTrainedConfig.get_config_dict(name)
-            try:
-                config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-            except ValueError:
-                if "auto_map" not in settings or trust_remote_code:
-                    raise
-                raise ToolError(f"{name} comes with code of its own; --trust-remote-code lets it run") from None
-        is_decoder = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in settings.get(
-            "auto_map", ()
+            base = _base_of(name)
+            owner = name if name == base or _file(name, "tokenizer_config.json") else base
+        config = open_config(base, trust_remote_code)
+        is_decoder = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+            config, "auto_map", ()
         )
         if config.is_encoder_decoder or not is_decoder:
             raise ToolError(f"{name} can't be served: a {config.model_type} model is not a decoder of text alone")
-        if settings.get("quantization_config"):
-            raise ToolError(f"{name} can't be served: it is quantized already; give the model that it was made from")
-        with failing_as(f"can't open the tokenizer of {name}"):
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        # Without its files, transformers makes one that has only special tokens.
-        if not set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids):
-            raise ToolError(f"{name} has no tokenizer; save one there with save_pretrained")
-        return Pretrained(name, config, tokenizer, trust_remote_code)
+        if getattr(config, "quantization_config", None):
+            raise ToolError(f"{base} can't be served: it is quantized already; give the model that it was made from")
+        tokenizer = open_tokenizer(owner, trust_remote_code)
+        return Pretrained(name, base, config, tokenizer, trust_remote_code)
 
     def context(self, wanted: int | None, notes: list[str]) -> int:
         longest = getattr(self.config.get_text_config(), "max_position_embeddings", None)
@@ -74,15 +63,34 @@ class Pretrained:
         notes.append(f"The context is {longest} tokens, which is all that the model has positions for.")
         return int(longest)
 
-    def load(self) -> Any:
-        with failing_as(f"can't load the weights of {self.name}"):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=torch.float32, trust_remote_code=self.trust_remote_code, output_loading_info=True
-            )
-        model, found = loaded
-        if missing := sorted(found["missing_keys"]):  # transformers fills them with random numbers.
-            raise ToolError(f"{self.name} lacks {len(missing)} of a language model's weights, such as {missing[0]}")
-        return model.eval().requires_grad_(False)
+    def outline(self) -> Any:
+        """The model with no weights, so nothing is downloaded yet."""
+        with failing_as(f"can't build {self.name}"), torch.device("meta"):
+            config = copy.deepcopy(self.config)
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
+
+    def load(self, scratch: Path, notes: list[str]) -> Any:
+        """It reads its matrices from their files, and from some in `scratch`, for as long as it is used."""
+        with failing_as(f"can't load the weights of {self.base}"):
+            model, unused = load_deferred(self.base, scratch, self.trust_remote_code)
+        if self.base != self.name:
+            with failing_as(f"can't merge {self.name} into {self.base}"):
+                model = merge_adapter(model, self.name, scratch)
+            notes.append(f"The adapter is merged into {self.base}.")
+        configs = {name: getattr(self.config, name, None) for name in self.config.sub_configs}
+        others = [name for name, each in configs.items() if each and each is not self.config.get_text_config()]
+        if parts := [f"its {name.removesuffix('_config')} tower" for name in others if name.endswith("_config")]:
+            notes.append(f"The file has the text decoder alone, without {' and '.join(parts)}.")
+        elif unused:
+            notes.append(f"The decoder has no use for {len(unused)} of the stored weights, such as {unused[0]}.")
+        return model
+
+    def version(self) -> list[tuple[str, int, int]]:
+        """What changes when its files do. They must have been downloaded."""
+        configs = _file(self.base, _CONFIG), _file(self.name, _ADAPTER)
+        files = [file for config in configs if config for file in Path(config).parent.iterdir()]
+        stored = sorted(file for file in files if file.suffix in (".json", ".safetensors", ".bin"))
+        return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in stored]
 
     def end_tokens(self, generation: GenerationConfig) -> list[int]:
         """Chat models often name the end of a turn in one of these three places and the end of a text in another."""
@@ -91,3 +99,21 @@ class Pretrained:
             ids = getattr(owner, "eos_token_id", None)
             found.update([ids] if isinstance(ids, int) else ids or ())
         return sorted(found)
+
+
+def _file(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def _base_of(name: str) -> str:
+    if not (adapter := find_adapter_config_file(name)):
+        return name
+    settings = json.loads(Path(adapter).read_bytes())
+    if settings.get("peft_type") != "LORA":
+        raise ToolError(f"{name} is an adapter of the kind {settings.get('peft_type')}, and only LoRA is merged")
+    try:
+        if not (base := settings.get("base_model_name_or_path")):
+            raise ToolError("it names none")
+        return checked_name(base)
+    except ToolError as reason:
+        raise ToolError(f"can't find the base of {name}: {reason}; set base_model_name_or_path in {adapter}") from None

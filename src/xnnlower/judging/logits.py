@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import Any
 
 import torch
 from torch import fx
 
-from xnnlower.quantization.rounding.operators import rounded_rows
+from xnnlower.quantization.rounding.simulation import Simulation
 
 # Errors are relative to the spread of the logits. Float arithmetic in another order stays far below this.
 _FLOAT_ERROR = 1e-3
@@ -63,8 +62,8 @@ class Reference:
     @staticmethod
     @torch.no_grad()
     def of(module: fx.GraphModule, tokens: torch.Tensor, rows: list[int], columns: list[int]) -> Reference:
-        simulated = module(*with_positions(tokens))[0, rows][:, columns]
-        exact = _WithoutRounding(module).run(*with_positions(tokens))[0, rows][:, columns]
+        simulated = Simulation(module).run(*with_positions(tokens))[0, rows][:, columns]
+        exact = Simulation(module, rounds_inputs=False).run(*with_positions(tokens))[0, rows][:, columns]
         return Reference(exact, _errors(simulated, exact))
 
     def disagreement(self, logits: torch.Tensor) -> str:
@@ -81,8 +80,3 @@ class Reference:
 def _errors(logits: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     """Adding the same to all logits changes no probability, so that is no error."""
     return (logits - exact).std(-1) / exact.std(-1).clamp(min=torch.finfo().tiny)
-
-
-class _WithoutRounding(fx.Interpreter):
-    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return args[0] if target is rounded_rows else super().call_function(target, args, kwargs)

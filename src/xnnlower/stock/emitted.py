@@ -14,6 +14,7 @@ from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSeria
 from torch import Tensor
 
 from xnnlower.backend.ir.weights import raw_bytes
+from xnnlower.stock.views import place_views
 
 _ALIGNMENT = 16
 _MOST_ZEROS_STORED = 4096  # Bytes. Clearing a buffer takes some room too.
@@ -32,6 +33,7 @@ def serialized(
         for key, entry in entries.items():
             store.add_named_data(key, named.buffers[entry.buffer_index], entry.alignment, None if tags is None else tag)
     for plan in program.execution_plan:
+        place_views(plan)
         _drop_unused_tensors(plan)
     _place_constants(program, tags or {}, store)
     first_values = _initialize(program.execution_plan, state)

@@ -12,7 +12,7 @@ from typing import Any
 
 from xnnlower.hub.decoders import sessions
 from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
-from xnnlower.hub.dependencies import require_transformers
+from xnnlower.hub.dependencies import require_for_decoders
 from xnnlower.hub.texts import opening_tokens
 from xnnlower.loading.pte_files import reading_files
 from xnnlower.serialization.pte import read_pte
@@ -133,7 +133,7 @@ def _tokenizer_file(place: Path) -> Path:
 
 
 def _open_tokenizer(file: Path, notes: list[str]) -> Any:
-    require_transformers()
+    require_for_decoders("transformers")
     from transformers import AutoTokenizer
 
     from xnnlower.hub.tokenizer_rewriting import for_runner

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from xnnlower.backend.target import Target
 from xnnlower.hub.decoders.files import LanguageModel, tokenizer_folder
-from xnnlower.hub.dependencies import require_attention_kernels, require_transformers
+from xnnlower.hub.dependencies import require_attention_kernels, require_for_decoders
 from xnnlower.hub.tokenizers import check_folder, install_tokenizer
 from xnnlower.judging.ceilings import LEAST_SQNR, ruin_warning
 from xnnlower.judging.logits import Closeness
@@ -60,8 +60,9 @@ def llm(
     check_writable(output, [calibration])
     check_folder(output, model)
     partitioner = partitioners(target=target, runtime=runtime)()
-    require_transformers()
+    require_for_decoders("transformers", "accelerate", "peft")
     notes: list[str] = []
+    goal, journal = Target.of(target, runtime), Path(output).with_name(f".{Path(output).name}.resume")
 
     # Beside the output, since the system's temporary folder may be too small for it.
     with StockProcess() as process, draft_folder(Path(output).parent) as drafts:
@@ -71,8 +72,9 @@ def llm(
         from xnnlower.hub.pretrained import Pretrained
 
         pretrained, draft = Pretrained.open(model, trust_remote_code), Path(drafts, "model.pte").absolute()
-        recipe = Recipe(pretrained.context(context, notes), _BITS[quantize], calibration, partitioner)
+        recipe = Recipe(pretrained.context(context, notes), _BITS[quantize], calibration, partitioner, goal, journal)
         result = export(pretrained, recipe, draft, process, notes, progress)
+        shutil.rmtree(journal, ignore_errors=True)
         if result.disagreement:
             raise CheckFailed(f"{output} was not written: {result.disagreement}", Report(notes=notes))
         with replacing(output) as file, draft.open("rb") as checked:
@@ -90,14 +92,14 @@ def llm(
         layers=result.layers,
         closeness=result.closeness,
         notes=notes,
-        warnings=_warnings(result.closeness, result.layers, Target.of(target, runtime)),
+        warnings=_warnings(result.closeness, result.layers, goal),
     )
 
 
 def _warnings(closeness: Closeness, layers: list[Layer], target: Target) -> list[str]:
     warnings = []
     if target.cpu == "armv8":
-        warnings.append("ExecuTorch's attention kernels need armv8.2 with dot products, and crash on an older Arm CPU.")
+        warnings.append("ExecuTorch's cache kernels need armv8.2 with dot products, and crash on an older Arm CPU.")
     if layers and closeness.decibels < LEAST_SQNR:
         worst = [layer.module for layer in sorted(layers, key=lambda layer: layer.decibels)]
         warnings.append(ruin_warning("the logits", closeness.decibels, worst, "Try --quantize int8, or none."))

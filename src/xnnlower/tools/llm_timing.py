@@ -12,7 +12,7 @@ from xnnlower.runtime.profiler import profile_model
 from xnnlower.runtime.tensors import is_constant, plausible_inputs
 from xnnlower.serialization.blob import read_blob
 from xnnlower.serialization.graph import Shape
-from xnnlower.serialization.program import XNNPACK_BACKEND, Dynamism, Method, Tensor
+from xnnlower.serialization.program import XNNPACK_BACKEND, Dynamism, KernelCall, Method, Tensor
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError
@@ -60,14 +60,17 @@ def profile_language_model(
     if phase not in PHASES:
         raise ToolError(f"phase must be {' or '.join(PHASES)}, not {phase!r}")
     tokens, program = 1 if phase == "decode" else model.chunk, read_pte(pte)
-    rows = _profile_delegates(program.methods["forward"], program.named_data, tokens, model.chunk, threads, runs)
-    depth = min(max(_DEPTHS), model.context - tokens)
+    method, depth = program.methods["forward"], min(max(_DEPTHS), model.context - tokens)
+    rows = _profile_delegates(method, program.named_data, _Call(tokens, depth, model.chunk), threads, runs)
     empty, filled = _seconds(pte, model, [[(0, tokens)], [(depth, tokens)]], threads, runs)
-    what = "decoding one token; --phase prompt times a prompt" if phase == "decode" else f"{tokens} tokens of a prompt"
-    notes.append(f"These are the delegates' operators, for {what}.")
+    what = "decoding one token" if phase == "decode" else f"{tokens} tokens of a prompt"
+    other = "; --phase prompt times a prompt" * (phase == "decode")
+    notes.append(f"These are the delegates' operators, for {what} after {depth}{other}.")
+    if "aten::nonzero.out" in method.operators:
+        notes.append("Here every expert gets every token. In a real call, each gets only its own.")
     notes.append(
-        f"With attention, which runs outside them, the call takes {1000 * empty:.3f} ms on ExecuTorch's runtime with "
-        f"an empty cache, and {1000 * filled:.3f} ms after {depth} tokens."
+        f"On ExecuTorch's runtime, the whole call takes {1000 * empty:.3f} ms with an empty cache, and "
+        f"{1000 * filled:.3f} ms after {depth} tokens."
     )
     return rows
 
@@ -81,30 +84,44 @@ def _seconds(
         return process.call("apply", sessions.seconds_of_calls, os.path.abspath(pte), model.chunk, phases, runs)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    tokens: int
+    after: int
+    chunk: int
+
+
 def _profile_delegates(
-    method: Method, named_data: Mapping[str, Data], tokens: int, chunk: int, threads: int, runs: int
+    method: Method, named_data: Mapping[str, Data], step: _Call, threads: int, runs: int
 ) -> list[runtime.OperatorProfile]:
     """All delegates run in turn, as in the real call, so that none finds its weights still in the CPU's cache."""
     calls = [call for call in method.delegate_calls if call.delegate.backend == XNNPACK_BACKEND]
     inputs: dict[int, Tensor] = {}
     made: set[int] = set()
+    # The filled part of a cache is the result of an `empty`.
+    views = (x for x in method.instructions if isinstance(x, KernelCall) and x.operator == "aten::empty.out")
+    caches = {view.sizes[0] for call in views if isinstance(view := method.values[call.arguments[-1]], Tensor)}
     for call in calls:
         graph = read_blob(call.delegate.blob)
         for position, value_id in graph.inputs.items():
             index = call.arguments[position]
             tensor = method.values[index]
             if isinstance(tensor, Tensor) and not is_constant(tensor) and index not in made:
-                inputs[index] = _for_tokens(tensor, graph.values[value_id].dims, tokens, chunk)
+                inputs[index] = _in_call(tensor, graph.values[value_id].dims, step, caches)
         made.update(call.arguments[position] for position in graph.outputs)
     alone = dataclasses.replace(method, inputs=tuple(inputs), outputs=(), instructions=tuple(calls))
     with runtime.Model(alone, named_data, threads, profile=True) as loaded:
         return profile_model(loaded, plausible_inputs(inputs.values()), runs)
 
 
-def _for_tokens(tensor: Tensor, example: Shape, tokens: int, chunk: int) -> Tensor:
+def _in_call(tensor: Tensor, example: Shape, step: _Call, caches: set[int]) -> Tensor:
     """A file does not say which axis varies. It has the bounds, and a delegate has the sizes of some example."""
     axes = [axis for axis, size in enumerate(example) if size != tensor.sizes[axis]]
     if not axes and tensor.dynamism is not Dynamism.STATIC:  # The example was a whole chunk.
-        axes = [axis for axis, bound in enumerate(tensor.sizes) if bound % chunk == 0][:1]
-    sizes = (max(bound * tokens // chunk, 1) if axis in axes else bound for axis, bound in enumerate(tensor.sizes))
+        axes = [axis for axis, bound in enumerate(tensor.sizes) if bound % step.chunk == 0][:1]
+
+    def size(bound: int) -> int:
+        return min(step.after + step.tokens, bound) if bound in caches else max(bound * step.tokens // step.chunk, 1)
+
+    sizes = (size(bound) if axis in axes else bound for axis, bound in enumerate(tensor.sizes))
     return dataclasses.replace(tensor, sizes=tuple(sizes))

@@ -8,33 +8,41 @@ import torch
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from xnnlower.hub.decoders.opaque import opaque
 from xnnlower.support.errors import ToolError
 
-# Arguments that change what attention computes, in ways that ExecuTorch's operator does not have.
-_UNSUPPORTED = {
-    "softcap": "caps its scores",
-    "s_aux": "has learned sinks",
-    "position_bias": "adds a bias to its scores",
-}
 
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    window: int,
+    cap: float,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Each query sees the `window` keys up to its own, or all of them for 0.
 
-def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int) -> torch.Tensor:
-    """Each query sees the `window` keys up to its own, or all of them for 0. The queries are the last positions.
-
-    The operands are [1, heads, positions, width], and the result is [1, positions, heads, width].
+    The operands and the result are [1, heads, positions, width]. Scores are bent to stay below a `cap` that is not 0.
+    `sinks` has one more score for each head, whose value is zero.
     """
-    keys = torch.arange(key.shape[2])
-    visible = _band(keys[-query.shape[2] :, None], keys, window)
-    result = functional.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
-    return result.transpose(1, 2).contiguous()
+    positions = torch.arange(key.shape[2])
+    visible = _band(positions[:, None], positions, window)
+    if not cap and sinks is None:
+        return functional.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * scale
+    scores = ((scores / cap).tanh() * cap if cap else scores).masked_fill(~visible, -torch.inf)
+    if sinks is None:
+        return scores.softmax(-1) @ value
+    return torch.cat([sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1), scores], -1).softmax(-1)[..., 1:] @ value
 
 
 def _band(queries: torch.Tensor, keys: torch.Tensor, window: int) -> torch.Tensor:
     return (keys <= queries) & (keys > queries - window) if window else keys <= queries
 
 
-opaque_attend = torch.library.custom_op("xnnlower::attend", attend, mutates_args=())
-opaque_attend.register_fake(lambda query, *_: query.new_empty(query.transpose(1, 2).shape))
+_opaque_attend = opaque(attend, lambda query, key, value, *_: (*query.shape[:-1], value.shape[-1]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +51,10 @@ class _Mask:
 
     rule: Callable[..., torch.Tensor]
     window: int
+
+    def __getitem__(self, rows: Any) -> "_Mask":
+        """Models cut their masks to the positions whose logits are asked for, and we ask for all."""
+        return self
 
     def is_band(self) -> bool:
         keys, zero = torch.arange(2 * self.window + 8), torch.tensor(0)
@@ -61,18 +73,19 @@ def _attention(
     value: torch.Tensor,
     attention_mask: Any,
     scaling: float | None = None,
-    **options: Any,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
+    **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    for name, effect in _UNSUPPORTED.items():
-        if options.get(name) is not None:
-            raise ToolError(f"its attention {effect}, which ExecuTorch's attention operator can't do")
-    if value.shape[-1] != query.shape[-1]:
-        raise ToolError("its keys and values differ in width, which ExecuTorch's attention operator can't take")
+    if position_bias is not None:
+        raise ToolError("its attention adds a bias to its scores")
     # A trace has no values to look at, so masks are examined in a run before it.
     if not isinstance(attention_mask, _Mask) or not (torch.compiler.is_exporting() or attention_mask.is_band()):
         raise ToolError("its attention mask is neither causal nor a sliding window")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return opaque_attend(query, key, value, float(scale), attention_mask.window), None
+    result = _opaque_attend(query, key, value, float(scale), attention_mask.window, float(softcap or 0), s_aux)
+    return result.transpose(1, 2).contiguous(), None
 
 
 def use_opaque_attention(model: Any) -> None:

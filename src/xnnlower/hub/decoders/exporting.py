@@ -6,24 +6,31 @@ from pathlib import Path
 import torch
 from torch import fx
 
+from xnnlower.backend.target import Target
 from xnnlower.hub import texts
 from xnnlower.hub.decoders import sessions
-from xnnlower.hub.decoders.caching import fit_vocabulary
 from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
 from xnnlower.hub.decoders.lowering import lower_decoder
-from xnnlower.hub.decoders.tracing import trace
+from xnnlower.hub.decoders.recurrences import recur
+from xnnlower.hub.decoders.resources import check_resources
+from xnnlower.hub.decoders.tracing import stateful_nodes, trace
+from xnnlower.hub.decoders.vocabulary import fit_vocabulary
 from xnnlower.hub.pretrained import Pretrained
 from xnnlower.hub.tokenizers import save_tokenizer
 from xnnlower.judging.logits import Closeness, Reference, piece_ends, sampled_surprise, with_positions
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.quantization.graph.siblings import merge_sibling_linears
-from xnnlower.quantization.searching.widths import Budget, Layer, quantize_weights
+from xnnlower.quantization.journal import Journal
+from xnnlower.quantization.searching.sensitive_rows import Budget
+from xnnlower.quantization.searching.widths import Layer, quantize_weights
+from xnnlower.serialization.requirements import RECURRENCE_SINCE
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError
 from xnnlower.support.files import FilePath, replacing
 from xnnlower.support.report import Progress
 
 _CHUNK = 128
+_JOURNAL_VERSION = 1  # Of how layers are rounded and kept.
 # With this share in 8 bits, the linears are as large as 4 bits with a 16-bit scale for every 32 weights.
 _WIDE_SHARE = 1 / 8
 _SENSITIVITY_SAMPLES, _SENSITIVITY_LENGTH = 4, 256
@@ -35,6 +42,8 @@ class Recipe:
     bits: int | None
     calibration: FilePath | None
     partitioner: XnnpackPartitioner
+    target: Target
+    journal: Path  # A folder for the rounded layers, from which an export that was interrupted goes on.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +57,19 @@ class Exported:
 def export(
     pretrained: Pretrained, recipe: Recipe, path: Path, process: StockProcess, notes: list[str], progress: Progress
 ) -> Exported:
-    """Write the file and its tokenizer, and try both in `process`."""
+    """Write the file and its tokenizer in a folder that is theirs alone, and try both in `process`."""
     tokenizer, context = pretrained.tokenizer, recipe.context
     samples = texts.calibration_samples(tokenizer, recipe.calibration, context, notes) if recipe.bits else []
     held_out = texts.held_out_sample(tokenizer, context)
+    progress(check_resources(pretrained, recipe.bits, sum(map(torch.numel, samples)), path.parent))
     ids = save_tokenizer(tokenizer, tokenizer_folder(path), process, notes)
 
-    model = pretrained.load()
+    model = pretrained.load(path.with_name("weights"), notes)
     progress("Tracing")
     try:
         _check_vocabulary([held_out, *samples], model.get_input_embeddings().num_embeddings)
         module, logits, positions = trace(model, context, held_out)
+        _check_runtime(module, recipe.target)
     except ToolError as reason:
         raise ToolError(f"{pretrained.name} can't be served: {reason}") from reason
     # Where a chunk is as long as the context, the runner ends a chat there.
@@ -69,10 +80,13 @@ def export(
     original = logits[0, rows][:, usable]
     end_tokens = pretrained.end_tokens(model.generation_config)
     form = LanguageModel(context, chunk, max(width, ids[-1] + 1), end_tokens, positions)
-    del model, logits  # Now the graph alone holds the weights, and frees those that it replaces.
+    del model, logits
 
     merge_sibling_linears(module)
-    layers = _quantize(module, samples, recipe.bits, progress) if recipe.bits else []
+    layers = []
+    if recipe.bits:
+        inputs = _JOURNAL_VERSION, pretrained.version(), module.code, recipe.bits, [each.tolist() for each in samples]
+        layers = _quantize(module, samples, recipe.bits, Journal(recipe.journal, inputs), progress)
     progress("Computing the reference")
     reference = Reference.of(module, held_out, rows, usable)
     fit_vocabulary(module, form, width, usable)
@@ -94,8 +108,16 @@ def _check_vocabulary(samples: list[torch.Tensor], vocabulary: int) -> None:
         raise ToolError(f"its tokenizer gives token {highest}, and its embedding has only {vocabulary}")
 
 
-def _quantize(module: fx.GraphModule, samples: list[torch.Tensor], bits: int, progress: Progress) -> list[Layer]:
+def _check_runtime(module: fx.GraphModule, target: Target) -> None:
+    is_recurrent = any(node.target is recur for node in stateful_nodes(module))
+    if is_recurrent and target.runtime and not target.has_runtime(RECURRENCE_SINCE):
+        raise ToolError(f"its recurrent layers need an operator that ExecuTorch has from {RECURRENCE_SINCE} on")
+
+
+def _quantize(
+    module: fx.GraphModule, samples: list[torch.Tensor], bits: int, journal: Journal, progress: Progress
+) -> list[Layer]:
     some = samples[:: -(-len(samples) // _SENSITIVITY_SAMPLES)]
     short = [with_positions(sample[:, :_SENSITIVITY_LENGTH]) for sample in some]
     budget = Budget(_WIDE_SHARE, short, sampled_surprise) if bits < 8 else None
-    return quantize_weights(module, list(map(with_positions, samples)), bits, budget, progress)
+    return quantize_weights(module, list(map(with_positions, samples)), bits, budget, progress, journal)

@@ -10,6 +10,8 @@ from torch import fx
 from xnnlower.hub.decoders.caching import add_caches
 from xnnlower.hub.decoders.files import LanguageModel
 from xnnlower.pipeline.building import to_edge, to_pieces
+from xnnlower.quantization.graph.deferred import Deferred, loaded
+from xnnlower.quantization.graph.stored import replace_tensors
 from xnnlower.support.errors import failing_as
 from xnnlower.support.report import Progress
 
@@ -21,6 +23,7 @@ def lower_decoder(
     """The file, in pieces. The module is used up."""
     progress("Adding the cache")
     add_caches(module, form)
+    replace_tensors(module, _in_memory)
     example = torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)
     sizes = {1: torch.export.Dim("tokens", min=1, max=form.chunk)}, None
     with warnings.catch_warnings():
@@ -31,3 +34,7 @@ def lower_decoder(
         edge = to_edge(program, partitioner, form.constant_methods())
         progress("Planning memory")
         return to_pieces(edge)
+
+
+def _in_memory(weight: torch.Tensor) -> torch.Tensor:
+    return torch.nn.Parameter(loaded(weight), requires_grad=False) if isinstance(weight, Deferred) else weight

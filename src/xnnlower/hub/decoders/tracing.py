@@ -1,14 +1,17 @@
 """Traces a decoder into a plain graph from tokens and their positions to logits, or says why it can't be served."""
 
-import collections
 import itertools
 from typing import Any
 
 import torch
 from torch import fx
 
+from xnnlower.hub.decoders import opaque
 from xnnlower.hub.decoders.attention import attend, use_opaque_attention
-from xnnlower.quantization.graph.stored import drop_unused_tensors
+from xnnlower.hub.decoders.experts import use_opaque_experts
+from xnnlower.hub.decoders.recurrences import preceded, recur, use_opaque_recurrences
+from xnnlower.quantization.graph.deferred import Deferred
+from xnnlower.quantization.graph.stored import drop_unused_tensors, replace_tensors
 from xnnlower.quantization.graph.tidying import spell_products_as_linears
 from xnnlower.support.errors import ToolError, failing_as
 
@@ -17,6 +20,7 @@ aten = torch.ops.aten
 _PROBE_LENGTH = 7
 _PROBE_TOLERANCE = 1e-3  # Of the largest logit.
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default)
+_VIEWS = (aten.slice.Tensor, aten.unsqueeze.default, aten.contiguous.default)
 
 
 class _Logits(torch.nn.Module):
@@ -33,10 +37,8 @@ class _Logits(torch.nn.Module):
 def trace(model: Any, context: int, text: torch.Tensor) -> tuple[fx.GraphModule, torch.Tensor, int]:
     """A graph that shares the model's weights, transformers' own logits for `text`, and the positions that it has.
 
-    Each attention in the graph is one call of `attend`. The model is of no other use afterwards.
+    Only its calls of `attend`, `preceded` and `recur` look at earlier tokens. The model is of no other use afterwards.
     """
-    if any(weight.dim() > 2 for weight in model.get_decoder().parameters()):
-        raise ToolError("it has experts, convolutions or recurrent layers, and only attention and linears are served")
     length = min(_PROBE_LENGTH, context)
     vocabulary = model.get_input_embeddings().num_embeddings
     tokens = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
@@ -51,9 +53,11 @@ def trace(model: Any, context: int, text: torch.Tensor) -> tuple[fx.GraphModule,
     if not original.isfinite().all():
         raise ToolError("its logits are NaN or infinite in transformers")
 
-    use_opaque_attention(model)
-    _fix_rotary_frequencies(model)
-    with failing_as("it does not run with transformers' attention interface"):
+    with failing_as("it does not run with transformers' interfaces for attention, experts and recurrences"):
+        use_opaque_attention(model)
+        use_opaque_experts(model)
+        use_opaque_recurrences(model)
+        _fix_rotary_frequencies(model)
         right = list(itertools.takewhile(lambda end: _agree(logits(*probes[end]), expected[end]), probes))
     if not right:
         raise ToolError(
@@ -61,13 +65,30 @@ def trace(model: Any, context: int, text: torch.Tensor) -> tuple[fx.GraphModule,
             "own. If it rescales positions for long texts, choose a shorter --context"
         )
     with failing_as("torch.export can't trace it"):
-        lengths = {1: torch.export.Dim.DYNAMIC}
-        module = _plain_module(torch.export.export(logits, probe, dynamic_shapes=(lengths, lengths)))
+        module = _exported(logits, probe)
     _tidy(module)
     with failing_as("it can't take one token at a time"):
-        if not attentions(module) or not _agree(_OneAtATime(module).logits(*probe), expected[context]):
-            raise ToolError("it keeps state other than attention's keys and values")
+        if not stateful_nodes(module) or not _agree(_last_token_apart(module, *probe), expected[context][:, -1:]):
+            raise ToolError("it keeps state other than keys and values, short convolutions, delta rules and Mamba's")
     return module, original, right[-1]
+
+
+def _exported(logits: torch.nn.Module, probe: tuple[torch.Tensor, torch.Tensor]) -> fx.GraphModule:
+    """torch.export would look inside a deferred weight, so it sees one element in its place."""
+    deferred: dict[int, torch.Tensor] = {}
+
+    def stand_in(weight: torch.Tensor) -> torch.Tensor:
+        if not isinstance(weight, Deferred):
+            return weight
+        element = torch.nn.Parameter(torch.empty(1).expand(weight.shape), requires_grad=False)
+        deferred[element.data_ptr()] = weight
+        return element
+
+    replace_tensors(logits, stand_in)
+    lengths = {1: torch.export.Dim.DYNAMIC}
+    module = _plain_module(torch.export.export(logits, probe, dynamic_shapes=(lengths, lengths)))
+    replace_tensors(module, lambda weight: deferred.get(weight.data_ptr(), weight))
+    return module
 
 
 def _lengths(config: Any, context: int) -> list[int]:
@@ -78,8 +99,8 @@ def _lengths(config: Any, context: int) -> list[int]:
     return sorted({context, longest, min(max(unscaled, context), longest)})
 
 
-def attentions(module: fx.GraphModule) -> list[fx.Node]:
-    return module.graph.find_nodes(op="call_function", target=attend, sort=True)
+def stateful_nodes(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if node.target in (attend, preceded, recur)]
 
 
 def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -106,9 +127,9 @@ def _tidy(module: fx.GraphModule) -> None:
     """Drop the nodes that do nothing, since each costs time in every later step."""
     graph = module.graph
     for node in list(graph.nodes):
-        if node.target is torch.ops.xnnlower.attend.default:
+        if node.target in opaque.FUNCTIONS:
             with graph.inserting_before(node):
-                call = graph.call_function(attend, node.args)
+                call = graph.call_function(opaque.FUNCTIONS[node.target], node.args)
             node.replace_all_uses_with(call, propagate_meta=True)
         elif _is_identity(node):
             node.replace_all_uses_with(node.args[0])
@@ -120,27 +141,37 @@ def _tidy(module: fx.GraphModule) -> None:
     module.recompile()
 
 
+def _is_all_ones(node: Any) -> bool:
+    """Recurrent layers multiply by the mask of a batch's padding, and there is none."""
+    while getattr(node, "target", None) in _VIEWS:
+        node = node.args[0]
+    return getattr(node, "target", None) is aten.ones_like.default
+
+
 def _is_identity(node: fx.Node) -> bool:
+    if node.target is aten.mul.Tensor and _is_all_ones(node.args[1]):
+        return str(node.meta["val"].shape) == str(node.all_input_nodes[0].meta["val"].shape)
     if node.target in _CASTS:
         return node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype
     return node.target is aten.alias.default or (node.target is aten.dropout.default and not node.args[2])
 
 
-class _OneAtATime(fx.Interpreter):
-    """Runs the graph token by token, and keeps nothing between them but the keys and values."""
+def _last_token_apart(module: fx.GraphModule, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Its logits, when nothing is kept of the others but what the stateful nodes were given."""
+    past: dict[fx.Node, Any] = dict.fromkeys(stateful_nodes(module))
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module)
-        self._past: dict[fx.Node, list[Any]] = collections.defaultdict(list)
+    class InTwoCalls(fx.Interpreter):
+        def run_node(self, node: fx.Node) -> Any:
+            if node not in past:
+                return super().run_node(node)
+            given, _ = self.fetch_args_kwargs_from_env(node)
+            if past[node] is None:
+                past[node] = given
+                return super().run_node(node)
+            pairs = zip(past[node], given, strict=True)
+            joined = [torch.cat(pair, 2) if getattr(pair[0], "ndim", 0) > 2 else pair[0] for pair in pairs]
+            function: Any = node.target
+            return function(*joined)[:, :, tokens.shape[1] - 1 :].contiguous()
 
-    def logits(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        steps = zip(tokens.split(1, 1), positions.split(1, 1), strict=True)
-        return torch.cat([self.run(*step) for step in steps], 1)
-
-    def run_node(self, node: fx.Node) -> Any:
-        if node.target is not attend:
-            return super().run_node(node)
-        (query, key, value, *options), _ = self.fetch_args_kwargs_from_env(node)
-        self._past[node].append((key, value))
-        keys, values = (torch.cat(parts, 2) for parts in zip(*self._past[node], strict=True))
-        return attend(query, keys, values, *options)
+    InTwoCalls(module).run(tokens[:, :-1], positions[:, :-1])
+    return InTwoCalls(module).run(tokens[:, -1:], positions[:, -1:])

@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import enum
+from typing import Any
 
 import torch
 from torch import fx
 
 from xnnlower.backend.reading.bodies import all_nodes
 from xnnlower.backend.reading.calls import arguments_of, module_of, operator_of
+from xnnlower.quantization.graph.routed import routed_linear
 from xnnlower.quantization.graph.stored import stored_value
 from xnnlower.quantization.graph.tidying import is_convolution, is_transposed
 
@@ -22,6 +24,7 @@ CARRIERS = (
 )
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _PRODUCTS = ("matmul", "mm", "addmm", "bmm", "einsum")
+_ROUTED = ("x", "weight", "bias")
 _JOINS = ("add", "mul", "cat", *AVERAGES)
 
 
@@ -72,7 +75,7 @@ class Part:
         return int(self.kind is Kind.TRANSPOSED)
 
     def as_weight(self, matrix: torch.Tensor) -> torch.Tensor:
-        rows_first = self.weight.movedim(self.output_axis, 0)
+        rows_first = torch.empty(self.weight.shape, device="meta").movedim(self.output_axis, 0)
         return matrix.reshape(rows_first.shape).movedim(0, self.output_axis).contiguous()
 
     def refusal(self, precision: str) -> str:
@@ -106,6 +109,20 @@ def result_of(node: fx.Node) -> fx.Node:
     return users[0] if is_fused else node
 
 
+def makes_a_choice(linear: Part) -> bool:
+    """Whether its result is ranked before any other layer reads it, as a router's is, which magnifies any error."""
+    pending, seen = list(linear.nodes[0].users), set[fx.Node]()
+    while pending:
+        if operator_of(node := pending.pop()) == "topk":
+            return True
+        # A sum of two computed tensors is where a layer's result joins the rest of the model.
+        is_joined = operator_of(node) == "add" and all(x.op != "get_attr" for x in node.all_input_nodes)
+        if node not in seen and not is_joined and operator_of(node) != "linear" and node.target is not routed_linear:
+            pending += node.users
+        seen.add(node)
+    return False
+
+
 def parts_of(module: fx.GraphModule) -> list[Part]:
     """In the order that they run in. A layer that can't be quantized is among them, with its obstacle."""
     varying = set(module.graph.find_nodes(op="placeholder"))
@@ -136,7 +153,7 @@ def _is_float32(node: fx.Node) -> bool:
 
 
 def _weighted(module: fx.GraphModule, node: fx.Node) -> Part | None:
-    operator = operator_of(node)
+    operator = "linear" if node.target is routed_linear else operator_of(node)
     is_spatial = is_convolution(node) or operator in ("conv3d", "conv_transpose3d")
     kind = Kind.CONVOLUTION if is_spatial else Kind.TABLE if operator == "embedding" else Kind.LINEAR
 
@@ -152,7 +169,7 @@ def _weighted(module: fx.GraphModule, node: fx.Node) -> Part | None:
         return None
     if node.graph is not module.graph:
         return fixed("it is inside a branch or a loop")
-    arguments = arguments_of(node)
+    arguments: Any = dict(zip(_ROUTED, node.args, strict=False)) if node.target is routed_linear else arguments_of(node)
     weight, bias = (arguments.get(name) and stored_value(module, arguments[name]) for name in ("weight", "bias"))
     if weight is None or (bias is None and arguments.get("bias")):
         return fixed("its weight or bias is computed as the model runs")

@@ -50,12 +50,17 @@ def call_like(origin: fx.Node, function: Callable[..., Any], *arguments: Any) ->
     return node
 
 
-def release(module: fx.GraphModule, node: fx.Node) -> None:
-    """Free a stored tensor that one node reads, and keep its shape."""
-    if node.op == "get_attr" and len(node.users) == 1:
-        owner, _, name = str(node.target).rpartition(".")
-        stand_in = torch.nn.Parameter(stored_value(module, node).to("meta"), requires_grad=False)
-        setattr(module.get_submodule(owner), name, stand_in)
+def replace_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Each parameter and buffer. Those that are tied stay so."""
+    changed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # The old one is held, so that its id is not reused.
+    for owner in module.modules():
+        tensors: Any
+        for tensors in (owner._parameters, owner._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    if id(tensor) not in changed:
+                        changed[id(tensor)] = tensor, change(tensor)
+                    tensors[name] = changed[id(tensor)][1]
 
 
 def drop_unused_tensors(module: fx.GraphModule) -> None:

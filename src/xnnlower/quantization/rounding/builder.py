@@ -30,12 +30,13 @@ class Builder:
         for original in part.nodes:
             node, graph = self._copies[original], self.module.graph
             with graph.inserting_before(node):
-                if node.target is torch.ops.aten.embedding.default:
-                    self._redirect(original, self._call(node, form.weight, node.args[1]))
+                is_lookup = node.target is torch.ops.aten.embedding.default
+                x = node.args[is_lookup]
+                for step in form.before:
+                    x = self._call(node, step, x)
+                if is_lookup:
+                    self._redirect(original, self._call(node, form.weight, x))
                 else:
-                    x = node.all_input_nodes[0]
-                    for step in form.before:
-                        x = self._call(node, step, x)
                     weight = self._call(node, form.weight)
                     set_operands(node, x, weight, self._stored(node, form.biases.get(original)))
                     self.weights[weight] = form.weight

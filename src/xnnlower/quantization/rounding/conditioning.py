@@ -14,11 +14,12 @@ import math
 import torch
 from torch.nn import functional
 
+from xnnlower.quantization.graph.deferred import mapped, row_blocks
+
 # Mixing is a float product of its own, so only layers with many outputs can afford a large block.
 _FEWEST_OUTPUTS_BY_BLOCK = {64: 4096, 32: 2048, 16: 32}
 # How much of a channel's excess, in the inputs and in the weights, is moved to the other side.
 _INPUT_POWER, _WEIGHT_POWER = 0.25, 0.5
-_ROWS_AT_ONCE = 1024  # A vocabulary's matrix is too large to copy several times.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,16 +31,13 @@ class Basis:
     def choose(weight: torch.Tensor, moments: torch.Tensor) -> Basis:
         """`moments` is the mean of x xᵀ over the layer's inputs x."""
         # Each row has a scale of its own, so only its shape counts.
-        pieces = [functional.normalize(rows).square().sum(0) for rows in weight.split(_ROWS_AT_ONCE)]
+        pieces = [functional.normalize(weight[rows]).square().sum(0) for rows in row_blocks(weight)]
         shapes = torch.stack(pieces).sum(0)
         gains = _relative(shapes) ** (_WEIGHT_POWER / 2) / _relative(moments.diagonal()) ** (_INPUT_POWER / 2)
         return Basis(gains, mixed_block(weight))
 
     def of_weight(self, weight: torch.Tensor) -> torch.Tensor:
-        result = torch.empty(weight.shape)
-        for rows, into in zip(weight.split(_ROWS_AT_ONCE), result.split(_ROWS_AT_ONCE), strict=True):
-            into.copy_(mixed(rows / self.gains, self.mixer))
-        return result
+        return mapped(weight, lambda rows: mixed(rows / self.gains, self.mixer))
 
     def of_moments(self, moments: torch.Tensor) -> torch.Tensor:
         return mixed(mixed(moments * self.gains, self.mixer).T * self.gains, self.mixer)

@@ -10,6 +10,7 @@ from torchao.quantization.pt2e.observer import PerChannelMinMaxObserver
 
 from xnnlower.backend.cpus import Feature
 from xnnlower.backend.target import Target
+from xnnlower.quantization.graph.deferred import row_blocks
 from xnnlower.quantization.graph.parts import Kind, Part
 from xnnlower.quantization.measuring.moments import Moments
 from xnnlower.quantization.rounding import operators
@@ -38,7 +39,7 @@ class Form:
     def run(self, node: fx.Node, x: torch.Tensor) -> torch.Tensor:
         """What the node gives in this form."""
         if node.target is torch.ops.aten.embedding.default:
-            return _through((self.weight, *self.after), x)
+            return _through((*self.before, self.weight, *self.after), x)
         function, *arguments = self.weight
         layer: Any = node.target
         settings = {name: value for name, value in node.kwargs.items() if name != "bias"}
@@ -81,17 +82,16 @@ class Forms:
         coarser = Rounded((rounded.real() / scales[:, None]).round().to(torch.int8), scales, 8)
         return dataclasses.replace(self._by_channel(layer, coarser), biases=form.biases)
 
-    def conditioned(self, linear: Part, bits: int, corrects: bool = True) -> Form:
+    def conditioned(self, linear: Part, bits: int) -> Form:
         """In the basis that evens out its inputs, if their moments are known."""
         if (moments := self._second_moments(linear)) is None:
             form = self._by_channel(linear, round_to_nearest(linear.weight, bits))
             return dataclasses.replace(form, before=((operators.rounded_rows,),))
         basis = self._basis(self._moments[linear])
         weight, moments = basis.of_weight(linear.weight), basis.of_moments(moments)
-        rounded = self._corrected(linear, weight, bits, moments) if corrects else round_to_nearest(weight, bits)
-        before = (operators.into_basis, basis.gains, basis.mixer), (operators.rounded_rows,)
-        form = self._by_channel(linear, rounded, basis)
-        return dataclasses.replace(form, before=before, noise=rounded.noise(weight, moments))
+        rounded = self._corrected(linear, weight, bits, moments)
+        form = in_basis(linear, rounded, basis, rounded.noise(weight, moments))
+        return dataclasses.replace(form, biases=self._biases(linear, rounded, basis))
 
     def _form(self, part: Part, precision: str) -> Form:
         if part.kind is Kind.TABLE:
@@ -111,10 +111,8 @@ class Forms:
             return dataclasses.replace(self.of(part, "static"), before=((rounding,),))
         return self._by_channel(part, self._rounded_to_bytes(part))
 
-    def _by_channel(self, layer: Part, rounded: Rounded, basis: Basis | None = None) -> Form:
-        zeros = torch.zeros(len(rounded.scales), dtype=torch.int64)  # The stock partitioner can't do without.
-        weight = operators.real_channels, layer.as_weight(rounded.values), rounded.scales, zeros, layer.output_axis
-        return Form(weight, self._biases(layer, rounded, basis), rounded=rounded, basis=basis)
+    def _by_channel(self, layer: Part, rounded: Rounded) -> Form:
+        return Form(_real_channels(layer, rounded), self._biases(layer, rounded), rounded=rounded)
 
     def _second_moments(self, layer: Part) -> torch.Tensor | None:
         return self._moments[layer].second(self._corrects_bias(layer)) if layer in self._moments else None
@@ -171,6 +169,16 @@ class Forms:
         return Form(weight, self._biases(layer, rounded), ((operators.rounded_tokens,),))
 
 
+def in_basis(linear: Part, rounded: Rounded, basis: Basis, noise: float) -> Form:
+    before = (operators.into_basis, basis.gains, basis.mixer), (operators.rounded_rows,)
+    return Form(_real_channels(linear, rounded), linear.biases, before, (), rounded, basis, noise)
+
+
+def _real_channels(layer: Part, rounded: Rounded) -> Step:
+    zeros = torch.zeros(len(rounded.scales), dtype=torch.int64)  # The stock partitioner can't do without.
+    return operators.real_channels, layer.as_weight(rounded.values), rounded.scales, zeros, layer.output_axis
+
+
 def _group_size(matrix: torch.Tensor) -> int:
     return GROUP_SIZE if matrix.shape[1] % GROUP_SIZE == 0 else matrix.shape[1]
 
@@ -184,10 +192,11 @@ def _lookup(table: torch.Tensor, precision: str) -> Form:
     return Form((operators.nibble_lookup, nibbles, rounded.scales.reshape(len(table), -1)))
 
 
-def tied_lookup(table: torch.Tensor, linear: Form) -> Form | None:
+def tied_lookup(table: torch.Tensor, linear: Form, first_row: int = 0) -> Form | None:
     """Reads the very bytes of a linear with the same weight, so that a file can store them once. None if it can't.
 
-    Four bits in a row are too few for a lookup, so a second table of two holds what the first one misses.
+    Four bits in a row are too few for a lookup, so a second table of two holds what the first one misses. A file
+    shares only bytes that begin a table, so it begins at the `first_row` that the linear has in four bits.
     """
     rounded, basis = linear.rounded, linear.basis
     if rounded and rounded.bits == 8:
@@ -195,15 +204,23 @@ def tied_lookup(table: torch.Tensor, linear: Form) -> Form | None:
         return Form((operators.integer_lookup, rounded.values, rounded.scales), after=after)
     if not rounded or not basis or basis.mixer is None:
         return None
-    scales = rounded.scales[:, None]
-    missed = basis.of_weight(table).div_(scales).sub_(rounded.values).mul_(scales)
+    pieces = [_refined(basis.of_weight(table[rows]), rounded, rows) for rows in row_blocks(table)]
+    nibbles, crumbs, steps = (torch.cat(each).roll(-first_row, 0) for each in zip(*pieces, strict=True))
+    scales, zeros = rounded.scales.roll(-first_row), torch.full_like(steps, -0.5)
+    # The lookup reads the halves of a byte in the other order than XNNPACK, and the mixer swaps each pair back.
+    lookup = operators.refined_lookup, nibbles, scales, crumbs, steps, zeros
+    before = ((operators.rotated, first_row, len(table)),) if first_row else ()
+    after = ((operators.out_of_basis, basis.gains, basis.mixer[:, torch.arange(basis.block) ^ 1]),)
+    return Form(lookup, before=before, after=after)
+
+
+def _refined(exact: torch.Tensor, rounded: Rounded, rows: slice) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """These rows' four bits, two more for what they miss, and the size of a step in those two."""
+    missed = exact - rounded.values[rows] * rounded.scales[rows, None]
     # For normal errors, the best four levels are one standard deviation apart, at -1.5, -0.5, 0.5 and 1.5.
     steps = (missed.norm(dim=1) / missed.shape[1] ** 0.5).clamp(min=torch.finfo().tiny)
     levels = missed.div_(steps[:, None]).floor_().clamp_(-2, 1).add_(2)
-    # The lookup reads the halves of a byte in the other order than XNNPACK, and the mixer swaps each pair back.
-    nibbles, crumbs = _packed(rounded.values + 8, shifts=(0, 4)), _packed(levels, shifts=(2, 0, 6, 4))
-    lookup = operators.refined_lookup, nibbles, rounded.scales, crumbs, steps, torch.full_like(steps, -0.5)
-    return Form(lookup, after=((operators.out_of_basis, basis.gains, basis.mixer[:, torch.arange(basis.block) ^ 1]),))
+    return _packed(rounded.values[rows] + 8, shifts=(0, 4)), _packed(levels, shifts=(2, 0, 6, 4)), steps
 
 
 def _packed(unsigned: torch.Tensor, shifts: tuple[int, ...]) -> torch.Tensor:

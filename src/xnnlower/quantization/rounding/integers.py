@@ -4,13 +4,14 @@ import dataclasses
 
 import torch
 
+from xnnlower.quantization.graph.deferred import row_blocks, rows_at
+
 # The shares of a row's largest weight that are tried as the end of the 4-bit range.
 _CLIPS = torch.linspace(0.3, 1.0, 11).tolist()
 # Added to the diagonal of the inputs' moments, as a share of each entry, so that few samples are not overfitted.
 _DAMPING = 0.1
 _COLUMNS_AT_ONCE = 64
 _SEARCHED_AT_ONCE = 2**16  # Weights. So many stay in the CPU's cache while every clip is tried on them.
-_CORRECTED_AT_ONCE = 2**24
 _JUDGED_ROWS = 64
 _SMALLEST_SCALE = 2.0**-60  # XNNPACK takes no scale of 0, which a row of zeros would have.
 
@@ -28,17 +29,18 @@ class Rounded:
 
     def noise(self, weight: torch.Tensor, moments: torch.Tensor | None = None) -> float:
         """Over signal, in some rows of the weight that this stands for, or in their products with such inputs."""
-        rows = slice(None, None, -(-len(weight) // _JUDGED_ROWS))
-        both = Rounded(self.values[rows], self.scales[rows], self.bits).real() - weight[rows], weight[rows]
+        rows = torch.arange(0, len(weight), -(-len(weight) // _JUDGED_ROWS))
+        exact = rows_at(weight, rows)
+        both = Rounded(self.values[rows], self.scales[rows], self.bits).real() - exact, exact
         noise, signal = (float((x * (x if moments is None else x @ moments)).sum()) for x in both)
         return max(noise, 0) / signal if signal > 0 else 0.0
 
 
 def round_to_nearest(weight: torch.Tensor, bits: int) -> Rounded:
-    scales = _best_scales(weight, bits, torch.ones(weight.shape[1]))
-    values = torch.empty_like(weight, dtype=torch.int8)
-    for rows in _row_blocks(weight, _SEARCHED_AT_ONCE):
-        values[rows] = _nearest(weight[rows] / scales[rows, None], bits)
+    values, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
+    for rows in row_blocks(weight):
+        scales[rows] = _best_scales(block := weight[rows], bits, torch.ones(weight.shape[1]))
+        values[rows] = _nearest(block / scales[rows, None], bits)
     return Rounded(values, scales, bits)
 
 
@@ -53,10 +55,6 @@ def round_with_correction(
     """
     energy = moments.diagonal()
     damped = energy * (1 + _DAMPING + doubt) + _DAMPING / 50 * energy.mean() + torch.finfo().tiny
-    scales = _best_scales(weight, bits, damped / damped.mean())
-    # XNNPACK keeps the scales of groups in bfloat16.
-    of_groups = _best_scales(weight.reshape(-1, group), bits, torch.ones(group)).bfloat16().float() if group else scales
-    of_groups = of_groups.reshape(len(weight), -1)
     # Rounding starts from the last column, which has the most others to lean on. The strongest inputs go there.
     order = damped.argsort(stable=True)
     moments = moments[order[:, None], order]
@@ -65,13 +63,21 @@ def round_with_correction(
     pivots = factor.diagonal().clone()
     feedback = factor.div_(pivots).T.contiguous()
 
-    values, errors = torch.empty_like(weight, dtype=torch.int8), torch.empty_like(scales)
-    for rows in _row_blocks(weight, _CORRECTED_AT_ONCE):
-        steps = (of_groups[rows] / scales[rows, None]).T[order // group] if group else None
-        columns, residuals = _round_columns((weight[rows] / scales[rows, None]).T[order], bits, feedback, steps)
+    values, errors = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
+    stored = torch.empty(len(weight), weight.shape[1] // group) if group else torch.empty(len(weight))
+    for rows in row_blocks(weight):
+        scales, steps = _best_scales(block := weight[rows], bits, damped / damped.mean()), None
+        if group:  # XNNPACK keeps the scales of groups in bfloat16.
+            stored[rows] = (
+                _best_scales(block.reshape(-1, group), bits, torch.ones(group)).bfloat16().view(len(block), -1)
+            )
+            steps = (stored[rows] / scales[:, None]).T[order // group]
+        else:
+            stored[rows] = scales
+        columns, residuals = _round_columns((block / scales[:, None]).T[order], bits, feedback, steps)
         values[rows] = columns.to(torch.int8)[order.argsort()].T
-        errors[rows] = pivots.square() @ residuals.square_() * scales[rows].square()
-    return Rounded(values, of_groups if group else scales, bits, errors)
+        errors[rows] = pivots.square() @ residuals.square_() * scales.square()
+    return Rounded(values, stored, bits, errors)
 
 
 def _round_columns(
@@ -98,7 +104,7 @@ def _best_scales(weight: torch.Tensor, bits: int, importance: torch.Tensor) -> t
     if bits == 8:  # With so fine a grid, clipping gains nothing.
         return widest
     clips = []
-    for rows in _row_blocks(weight, _SEARCHED_AT_ONCE):
+    for rows in row_blocks(weight, _SEARCHED_AT_ONCE):
         unclipped = weight[rows] / widest[rows, None]
         errors = []
         for clip in _CLIPS:
@@ -106,11 +112,6 @@ def _best_scales(weight: torch.Tensor, bits: int, importance: torch.Tensor) -> t
             errors.append(_nearest(stretched, bits).sub_(stretched).square_() @ importance * clip**2)
         clips.append(torch.tensor(_CLIPS)[torch.stack(errors).argmin(0)])
     return widest * torch.cat(clips)
-
-
-def _row_blocks(weight: torch.Tensor, elements: int) -> list[slice]:
-    step = max(1, elements // weight.shape[1])
-    return [slice(start, start + step) for start in range(0, len(weight), step)]
 
 
 def _nearest(values: torch.Tensor, bits: int) -> torch.Tensor:

@@ -75,6 +75,11 @@ def real_groups(values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor)
     return dequantize_affine(values, (1, values.shape[1] // scales.shape[1]), scales, zeros, torch.int8, -8, 7)
 
 
+def rotated(indices: torch.Tensor, first: int, count: int) -> torch.Tensor:
+    """For a table of `count` rows that is stored from its row `first` on, and then from its start."""
+    return (indices + (count - first)) % count
+
+
 def integer_lookup(indices: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return decomposed.embedding_byte(values, scales, None, -128, 127, indices)
 
