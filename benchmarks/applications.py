@@ -76,7 +76,7 @@ def _problem(path: Path, calls: list) -> str | None:
     return None if all(_difference(*pair) < _TOLERANCE for pair in pairs) else "is wrong"
 
 
-def _outside(path: Path, calls: list) -> str:
+def share_outside(path: Path, calls: list) -> str:
     """From the runtime's own clock for each instruction."""
     inside = outside = delegates = 0
     for method, inputs, count, _ in calls:
@@ -105,7 +105,7 @@ def measure(folder: Path, calls: list) -> list[str]:
                 totals[entrant] += count * milliseconds
     for entrant, total in totals.items():
         ratio = f" ({totals['stock'] / total:.2f}x)" if "stock" in totals else ""
-        cells[entrant] = f"{total:.1f}{ratio}, {_outside(paths[entrant], calls)}"
+        cells[entrant] = f"{total:.1f}{ratio}, {share_outside(paths[entrant], calls)}"
     return list(cells.values())
 
 

@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from xnnlower.backend.reading.bodies import all_nodes
@@ -19,6 +19,10 @@ from xnnlower.backend.reading.constants import marks_of
 # A mark on the node that counts. ExecuTorch was told that the count is at least 1, and it is not.
 MAY_BE_ZERO = "xnnlower_may_be_zero"
 _ASSIGNED = re.compile(r"(\w+) = ")
+
+
+class UnboundedSizeWarning(UserWarning):
+    """ExecuTorch will fail to write the file, with a message that names no line."""
 
 
 class Count(NamedTuple):
@@ -42,6 +46,10 @@ class Count(NamedTuple):
 
 def counted_symbols(value: Any) -> set[sympy.Symbol]:
     return set(free_unbacked_symbols(value)) if isinstance(value, torch.Tensor | torch.SymInt) else set()
+
+
+def may_be_zero(size: int | torch.SymInt) -> bool:
+    return bool(counted_symbols(size)) and not statically_known_true(size > 0)
 
 
 def counts_in(program: ExportedProgram) -> list[Count]:

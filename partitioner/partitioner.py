@@ -17,10 +17,16 @@ from xnnlower.backend import preprocess  # noqa: F401  (ExecuTorch finds a backe
 from xnnlower.backend.context import PLACEMENT, Context, Options, Placement, Stopwatch
 from xnnlower.backend.insides import BACKEND_ID, partitioning
 from xnnlower.backend.target import Target
-from xnnlower.partitioner.counted import missing_bound, restore_zeros, unbounded_counts, with_zeros
+from xnnlower.partitioner.counted import (
+    UnboundedSizeWarning,
+    missing_bound,
+    restore_zeros,
+    unbounded_counts,
+    with_zeros,
+)
 from xnnlower.partitioner.planning import Policy, plan, unknown_modules
 from xnnlower.partitioner.preserving import operators_to_preserve
-from xnnlower.partitioner.report import Refusal
+from xnnlower.partitioner.report import FallbackWarning, Refusal
 from xnnlower.partitioner.respelling.steps import respelled
 from xnnlower.partitioner.selection import ConfigPrecisionType, Selection
 from xnnlower.runtime.library import xnnpack
@@ -88,7 +94,7 @@ class XnnpackPartitioner(Partitioner):
         if unknown := unknown_modules(exported_program, self._policy.float32_modules):
             warnings.warn(f"keep_float32 names no module of this method: {', '.join(unknown)}", stacklevel=2)
         for count in unbounded_counts(exported_program):
-            warnings.warn(missing_bound(count), stacklevel=2)
+            warnings.warn(missing_bound(count), UnboundedSizeWarning, stacklevel=2)
         restore_zeros(exported_program)
         decided = plan(exported_program, self._policy)
         tags = {}
@@ -100,6 +106,9 @@ class XnnpackPartitioner(Partitioner):
                 node.meta[PLACEMENT] = Placement(position, self._cache, self._progress, self._stopwatch)
         refusals = [Refusal.of(node, error) for node, error in decided.refusals.items()]
         self._record(refusals)
+        for refusal in refusals:
+            if refusal.fails_on:
+                warnings.warn(refusal.warning, FallbackWarning, stacklevel=2)
         if not tags:
             first = f" The first of {len(refusals)} refusals is {refusals[0]}." if refusals else ""
             warnings.warn(f"xnnlower delegated nothing.{first}", stacklevel=2)

@@ -10,7 +10,7 @@ import torch
 from xnnlower.backend.builder.elementwise import as_tensor
 from xnnlower.backend.builder.movement import static
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.builder.windows import Slide, deconvolve, image_layout, pool, window_fields
+from xnnlower.backend.builder.windows import Slide, convolve, deconvolve, image_layout, pool, window_fields
 from xnnlower.backend.ir import nodes
 from xnnlower.serialization.graph import Convolution, Op
 
@@ -18,27 +18,28 @@ _MOST_PHASES = 4  # Of one filter for both axes. With more, it would be large, a
 
 
 def enlarged(x: Tensor, factors: Mapping[int, int], is_linear: bool) -> Tensor:
-    """Along one or both of the last two axes. A linear one samples at the pixels' centres, and repeats the border."""
+    """Along one or both of the last two axes. A linear one repeats each pixel too, and then averages over a pixel."""
+    channels, axes = static(x.shape[-3], "the number of channels"), (x.rank - 2, x.rank - 1)
     if is_linear:
-        # A window that lies wholly in the padding gives the nearest pixel.
-        x = pool(Op.MaxPooling2d, x, dict.fromkeys(factors, Slide(before=1, after=1)), x.rank - 3)
-    down, across = (factors.get(axis, 1) for axis in (x.rank - 2, x.rank - 1))
-    channels = static(x.shape[-3], "the number of channels")
+        # This repeats the border, since a window that lies wholly in the padding gives the nearest pixel.
+        x = pool(Op.MaxPooling2d, x, dict.fromkeys(sorted(factors), Slide(before=1, after=1)), x.rank - 3)
+    down, across = (factors.get(axis, 1) for axis in axes)
     for step in [(down, across)] if down * across <= _MOST_PHASES else [(1, across), (down, 1)]:
-        (rows, height), (columns, width) = (_taps(factor, is_linear) for factor in step)
-        if step != (1, 1):
-            weight = as_tensor(torch.outer(rows, columns).repeat(channels, 1, 1, 1))
-            x = deconvolve(x, weight, [height, width], [0, 0], channels)
+        if step == (1, 1):
+            continue
+        unread = [(factor - factor // 2) * (is_linear and factor > 1) for factor in step]
+        slides = [Slide(factor, factor, 1, border, border) for factor, border in zip(step, unread, strict=True)]
+        x = deconvolve(x, as_tensor(torch.ones(channels, 1, *step)), slides, [0, 0], channels)
+        if is_linear:
+            box = torch.outer(*map(_box, step))
+            x = convolve(x, as_tensor(box.repeat(channels, 1, 1, 1)), *map(Slide, box.shape), channels)
     return x
 
 
-def _taps(factor: int, is_linear: bool) -> tuple[torch.Tensor, Slide]:
-    if not is_linear or factor == 1:
-        return torch.ones(factor), Slide(factor, factor)
-    length = 2 * factor - factor % 2
-    distances = (torch.arange(length, dtype=torch.float64) - (length - 1) / 2).abs()
-    border = factor + factor // 2
-    return (1 - distances / factor).float(), Slide(length, factor, 1, border, border)
+def _box(width: int) -> torch.Tensor:
+    """A centred average. For an even width, the taps at both ends count half."""
+    ends = [0.5] * (1 - width % 2)
+    return torch.tensor([*ends, *[1.0] * (width - len(ends)), *ends]) / width
 
 
 def spread_pixels(x: Tensor, factor: int) -> Tensor:

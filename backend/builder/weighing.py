@@ -4,8 +4,10 @@ from xnnlower.backend.builder.elementwise import Operand, add, clamp, divide, mi
 from xnnlower.backend.builder.products import matmul
 from xnnlower.backend.builder.reductions import length, positions, total
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.ir.sizes import Size
+from xnnlower.backend.ir.sizes import Size, example
 from xnnlower.serialization.graph import Op
+
+_FEWEST_CHANNELS = 32
 
 
 def resized(
@@ -33,9 +35,17 @@ def resized(
             matrix = _cubic_with_borders(places, columns, last)
         else:
             matrix = _tent(subtract(minimum(clamp(places, low=0), last), columns))
+    if has_many_channels(x):
+        pixels = x.move_axis(1, -1).move_axis(axis - 1, -2)
+        return matmul(matrix, pixels).move_axis(-2, axis - 1).move_axis(-1, 1)
     if axis == x.rank - 1:
         return matmul(x, matrix.permute((1, 0)))
     return matmul(matrix, x.move_axis(axis, -2)).move_axis(-2, axis)
+
+
+def has_many_channels(x: Tensor) -> bool:
+    """Whether they fill a product's columns as they lie, which spares transposing the image into planes and back."""
+    return x.memory_order()[-1] == 1 and example(x.shape[1]) >= _FEWEST_CHANNELS
 
 
 def _tent(apart: Tensor) -> Tensor:

@@ -3,18 +3,24 @@
 from xnnlower.backend.errors import NeedsStaticSize
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.kinds import FLOAT
+from xnnlower.backend.ir.kinds import FLOAT, Virtual
 from xnnlower.backend.ir.sizes import Size, Varying, may_be_empty, replaced
 
 
 class Measures:
     def __init__(self) -> None:
         self._axes: dict[Varying, tuple[Node, int]] = {}
+        self._settled: set[Varying] = set()
 
     def take_in(self, node: Node) -> None:
+        """An input serves best. Otherwise the latest node does, since one more reader keeps a layer from fusing."""
         for axis, size in enumerate(node.shape):
-            if isinstance(size, Varying) and not any(map(may_be_empty, replaced(node.shape, axis, 1))):
-                self._axes.setdefault(size, (node, axis))
+            if not isinstance(size, Varying) or any(map(may_be_empty, replaced(node.shape, axis, 1))):
+                continue
+            if size not in self._settled:
+                self._axes[size] = node, axis
+            if node.op is Virtual.INPUT:
+                self._settled.add(size)
 
     def zeros(self, size: Size) -> Node:
         """The size is that of an axis, or a multiple of one with a fixed number more or fewer."""
@@ -31,6 +37,7 @@ class Measures:
 
     def _beside(self, size: Varying) -> Node:
         node, axis = self._axes[size]
+        self._settled.add(size)  # So that all which is computed from the size is shared.
         for other in range(node.rank):
             node = node if other == axis else nodes.narrow(node, other, 0, 1)
         # Padding, unlike multiplying by zero, is clean whatever the values are.

@@ -1,7 +1,7 @@
 """Nearest, linear, cubic and antialiased resizing."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from xnnlower.backend.builder.movement import gather, repeat_each
 from xnnlower.backend.builder.products import mix
 from xnnlower.backend.builder.spreading import enlarged
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.builder.weighing import resized
+from xnnlower.backend.builder.weighing import has_many_channels, resized
 from xnnlower.backend.builder.windows import stepped
 from xnnlower.backend.errors import NeedsStaticSize, Unsupported
 from xnnlower.backend.ir import nodes
@@ -25,8 +25,8 @@ from xnnlower.serialization.graph import ALIGN_CORNERS, Op, Resize
 _LONGEST_MIXED = 2048
 _LONGEST_PROBED = 2**20
 _LONGEST_WEIGHED = 8192
-# What a transposed convolution costs beyond a matrix's transposes, in multiplications of a product.
-_FILTERED_PIXEL, _FILTERED_ELEMENT = 2500, 30
+# What a filter costs beyond a matrix's transposes, for each element and each pixel, in multiplications of a product.
+_REPEATING, _AVERAGING = (50, 700), (80, 1600)
 _DYNAMIC = (
     f"unless its factor is whole, a dynamic axis is at most {_LONGEST_WEIGHED} long, no NaN or infinity reaches it, "
     "and its new size is fixed or follows from that of some tensor in the delegate"
@@ -148,8 +148,11 @@ def _thinned(x: Tensor, axis: _Axis) -> Tensor:
 
 def _enlarged(x: Tensor, axes: Sequence[_Axis], factors: Mapping[int, int], finite: bool, mode: str) -> Tensor:
     """By a filter, whose cost is for each pixel, or by matrices, whose cost grows with the axes."""
-    by_filter = _FILTERED_PIXEL / example(x.shape[1]) + _FILTERED_ELEMENT
-    by_matrices = sum(example(axis.old) / (2 if axis is axes[0] else 1) for axis in axes)
+    per_element, per_pixel = _REPEATING if mode == "nearest" else _AVERAGING
+    by_filter = per_element + per_pixel / example(x.shape[1])
+    by_matrices = 0.0
+    for axis in _in_turn(x, axes):
+        by_matrices = by_matrices / factors[axis.position] + example(axis.old)
     is_short = all(planned(axis.old) <= _LONGEST_WEIGHED and planned(axis.new) <= _LONGEST_WEIGHED for axis in axes)
     if x.rank > 4 or (finite and is_short and by_matrices < by_filter):
         return _by_matrices(x, axes, finite, mode=mode)
@@ -158,8 +161,13 @@ def _enlarged(x: Tensor, axes: Sequence[_Axis], factors: Mapping[int, int], fini
     return enlarged(x.unsqueeze(2), {3: factors[2]}, mode != "nearest").squeeze(2)
 
 
-def _by_matrices(x: Tensor, axes: Iterable[_Axis], finite: bool, mode: str, **options: bool) -> Tensor:
-    for axis, old, new, factor in axes:
+def _in_turn(x: Tensor, axes: Sequence[_Axis]) -> Sequence[_Axis]:
+    """So that the last product leaves the axes in the order that they had."""
+    return axes[::-1] if x.is_rigid and has_many_channels(x) else axes
+
+
+def _by_matrices(x: Tensor, axes: Sequence[_Axis], finite: bool, mode: str, **options: bool) -> Tensor:
+    for axis, old, new, factor in _in_turn(x, axes):
         if isinstance(old, int) and isinstance(new, int):
             if max(old, new) > _LONGEST_MIXED:
                 raise Unsupported(f"an axis is longer than {_LONGEST_MIXED}", "Resize bilinearly, with size=.")

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xnnlower.backend.operators.registry import aten
 from xnnlower.backend.reading.calls import arguments_of, is_float, is_item, item_of, operator_of, value_of
-from xnnlower.partitioner.counted import counted_symbols
+from xnnlower.partitioner.counted import counted_symbols, may_be_zero
 from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import calls_in
 from xnnlower.partitioner.respelling.editing import derived, spell_as
@@ -65,7 +65,7 @@ def true_positions(mask: Tensor) -> Tensor:
 
 def take(x: Tensor, axis: int, positions: Tensor) -> Tensor:
     """The runtime's `index_select` refuses an empty axis, also where it is to take nothing from it."""
-    if counted_symbols(x.shape[axis]) and not statically_known_true(x.shape[axis] > 0):
+    if may_be_zero(x.shape[axis]):
         x = aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [0, 1])
     return x.contiguous().index_select(axis, positions)
 

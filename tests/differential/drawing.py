@@ -72,7 +72,7 @@ def _small_input(draw):
         tuple(shape),
         draw.choice(["float32"] * 12 + ["float16", "float16", "uint8", "int32", "bool", "int64"]),
         channels_last=draw.random() < 0.25,
-        dynamic=draw.choice([()] * 25 + [(0,), (1,), (2,), (2, 3), (0, 1)]),
+        dynamic=draw.choice([()] * 24 + [(0,), (1,), (2,), (2, 3), (2, 3), (0, 1)]),
         blank=draw.choice([None] * 9 + ["end", "borders", "all"]),
     )
 

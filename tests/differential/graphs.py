@@ -137,7 +137,9 @@ class Graph:
         exact = [True] * len(values)
         for name, first, second, seed in description.steps:
             operation, operands = OPERATIONS[name], [max(len(values) - 1 - back, 0) for back in (first, second)]
-            if operation.needs_exact and not exact[operands[0]]:
+            if (operation.needs_exact and not exact[operands[0]]) or (
+                operation.is_respelled and options.flow != "transform"
+            ):
                 continue
             draw = Draw(seed, self)
             try:

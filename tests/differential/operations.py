@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 from torch.nn import functional as F
+from torchvision import ops
 
 decomposed = torch.ops.quantized_decomposed
 OPERATIONS = {}
@@ -21,6 +22,7 @@ class Operation:
     exact: bool = False  # It only moves or picks elements.
     needs_exact: bool = False  # It jumps, so a rounding difference in its operand would look like a fault.
     magnifies: bool = False  # It is steep at zero, so the zeros of a blank region must reach it as zeros.
+    is_respelled: bool = False  # It runs only if the partitioner sees it before it is decomposed.
     # How far a correct result may be off, in roundings of its largest element.
     float32_roundings: float = 4
     float16_roundings: float = 1
@@ -209,7 +211,7 @@ def shuffle(draw, x):
 def resize(draw, x):
     linear = ("linear", "bilinear", "trilinear")[x.dim() - 3]
     options = draw.choice([{"mode": "nearest"}, {"mode": linear}, {"mode": linear, "align_corners": True}])
-    target = draw.choice([{"scale_factor": draw.choice([2.0, 1.7, 0.5, 1.1])}, {"size": draw.randint(1, 9)}])
+    target = draw.choice([{"scale_factor": draw.choice([2.0, 3.0, 1.7, 0.5, 1.1])}, {"size": draw.randint(1, 9)}])
     return lambda x, y: F.interpolate(x, **target, **options)
 
 
@@ -524,6 +526,53 @@ def spectrum(draw, x):
         lambda z: F.pad(z[..., :kept], (0, bins - kept)),
     ])  # fmt: skip
     return lambda x, y: torch.fft.irfft(edit(torch.fft.rfft(x.float())), length)
+
+
+@operation(exact=True)
+def from_the_end(draw, x):
+    axis, count = draw.axis(x), draw.randint(1, 3)
+    index = draw.choice([-count, slice(-count, None), slice(None, -count), slice(1, -count), slice(-count - 1, -1)])
+    return lambda x, y: x[(slice(None),) * axis + (index,)]
+
+
+@operation()
+def patches(draw, x):
+    window = [(draw.randint(low, high), draw.randint(low, high)) for low, high in ((1, 3), (1, 2), (0, 1), (1, 3))]
+    return draw.choice(
+        [lambda x, y: F.unfold(x, *window), lambda x, y: F.fold(F.unfold(x, *window), x.shape[2:], *window)]
+    )
+
+
+@operation(exact=True, needs_exact=True, is_respelled=True)
+def picked(draw, x):
+    """The values decide how many rows there are, and there may be none."""
+    axis, least = draw.choice([0, 0, draw.axis(x)]), draw.choice([0.0, 0.5, 100.0])
+
+    def firsts(x):
+        return x.movedim(axis, 0).reshape(x.shape[axis], -1)[:, 0]
+
+    return draw.choice([
+        lambda x, y: x[(slice(None),) * axis + (firsts(x) > least,)],
+        lambda x, y: x[(slice(None),) * axis + (firsts(x) > least,)],
+        lambda x, y: x.repeat_interleave(firsts(x).float().clamp(0, 2).long(), axis),
+        lambda x, y: x[(slice(None),) * axis + ((firsts(x).float() * 2).clamp(-2, 1).long(),)],
+    ])  # fmt: skip
+
+
+@operation(needs_exact=True, is_respelled=True, float32_roundings=16)
+def detector_end(draw, x):
+    assert x.dtype == torch.float32
+    threshold, options = (
+        draw.choice([0.0, 0.3, 0.5]),
+        (draw.randint(1, 3), 1.0, draw.randint(0, 2), draw.random() < 0.5),
+    )
+    regions = torch.cat([torch.zeros(3, 1), draw.constant([3, 4], x.dtype).cumsum(1).abs() * 2], 1)
+
+    def suppressed(x, y):
+        corners = x[:, :2].round()
+        return x[ops.nms(torch.cat([corners, corners + 2], 1), x[:, -1].round(), threshold)]
+
+    return suppressed if x.dim() == 2 else lambda x, y: ops.roi_align(x, regions, *options)
 
 
 @operation()

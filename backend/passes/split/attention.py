@@ -1,18 +1,20 @@
 """Computes large attention in blocks, so that the scores stay in the cache and are never all in memory."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.sizes import count_varying, example, example_shape, replaced
+from xnnlower.backend.ir.sizes import count_varying, example, example_shape
 from xnnlower.backend.passes.rewriter import Readers, Rule, rule
-from xnnlower.serialization.graph import BINARY, UNARY, Op
+from xnnlower.serialization.graph import BINARY, TRANSPOSE_WEIGHTS, UNARY, Op
 
 # Elements of one block of scores: 2 MiB, which the last cache level of a phone holds.
 _BLOCK = 2**19
 _SMALL_BLOCK = 2**16  # What a core's own cache holds.
 # Every block packs the keys and values again, which this many rows pay for.
 _FEWEST_ROWS = 256
+QUERIES, KEYS = -2, -1
 
 
 def score_chain(weights: Node, readers: Readers) -> list[Node] | None:
@@ -48,19 +50,31 @@ def _in_blocks(node: Node, readers: Readers, block_size: int) -> Node | None:
     if step >= size:
         return None
 
-    def block(start: int, length: int) -> Node:
-        def part(operand: Node, is_right_factor: bool = False) -> Node:
-            at = axis - (node.rank - operand.rank)
-            whole = at < 0 or operand.shape[at] == 1 or (is_right_factor and axis == rows_axis)
-            return operand if whole else nodes.narrow(operand, at, start, length)
+    blocks = ({axis - node.rank: range(start, min(start + step, size))} for start in range(0, size, step))
+    return nodes.concatenate([block_of(chain, node, stretches) for stretches in blocks], axis)
 
-        result = part(chain[0].source)
-        for link in [*chain, node]:
-            others = (part(operand, link.op is Op.BatchMatrixMultiply) for operand in link.inputs[1:])
-            result = link.but(inputs=(result, *others), shape=replaced(link.shape, axis, length))
-        return result
 
-    return nodes.concatenate([block(start, min(step, size - start)) for start in range(0, size, step)], axis)
+def block_of(chain: Sequence[Node], last: Node, stretches: Mapping[int, range]) -> Node:
+    """Attention on stretches of the scores' axes, which count from the end: the keys, the queries, and the batch."""
+
+    def part(operand: Node, queries: int | None, keys: int | None) -> Node:
+        """The operand has these axes for them, or none."""
+        for of_scores, stretch in stretches.items():
+            axis = {QUERIES: queries, KEYS: keys}.get(of_scores, of_scores)
+            if axis is not None and -axis <= operand.rank and operand.shape[axis] != 1:
+                operand = nodes.narrow(operand, operand.rank + axis, stretch.start, len(stretch))
+                operand.origins = operand.origins or last.origins
+        return operand
+
+    def right_factor(product: Node, keys: int) -> Node:
+        return part(product.inputs[1], None, QUERIES + KEYS - keys if product.flags & TRANSPOSE_WEIGHTS else keys)
+
+    first = chain[0]
+    shape = tuple(len(stretches[i]) if i in stretches else size for i, size in enumerate(first.shape, -first.rank))
+    scores = first.but(inputs=(part(first.source, QUERIES, None), right_factor(first, -1)), shape=shape)
+    for link in chain[1:]:
+        scores = link.but(inputs=(scores, *(part(operand, QUERIES, KEYS) for operand in link.inputs[1:])), shape=shape)
+    return last.but(inputs=(scores, right_factor(last, -2)), shape=(*shape[:-1], last.shape[-1]))
 
 
 def pattern(node: Node) -> list[Node] | None:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from xnnlower.backend.analysis.ranges import Ranges
-from xnnlower.backend.ir import cuts, nodes
-from xnnlower.backend.ir.cuts import Cut
+from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, evaluate, in_order, substitute
 from xnnlower.backend.ir.layers import behind
 from xnnlower.backend.ir.sizes import count_varying, example_shape
 from xnnlower.backend.passes.rewriter import Readers
-from xnnlower.backend.passes.split.attention import score_chain
-from xnnlower.serialization.graph import TRANSPOSE_WEIGHTS, Op
+from xnnlower.backend.passes.split.attention import KEYS, QUERIES, block_of, score_chain
+from xnnlower.serialization.graph import Op
 
 _CLOSED = -1e30  # No score outweighs this.
 # Each block copies and packs its keys and values, which fewer rows would not repay.
@@ -32,9 +31,8 @@ def without_closed_blocks(outputs: Sequence[Node]) -> list[Node]:
         if not all(ranges[x].is_finite for x in (*chain[0].inputs, original.inputs[1])):
             return node
         chain = score_chain(node.source, Readers()) or []
-        return nodes.concatenate([_block(chain, node, *block) for block in blocks], node.rank - 2).but(
-            origins=node.origins
-        )
+        parts = [block_of(chain, node, {QUERIES: rows, KEYS: keys}) for rows, keys in blocks]
+        return nodes.concatenate(parts, node.rank - 2).but(origins=node.origins)
 
     has_softmax = any(node.op is Op.Softmax for node in in_order(outputs))
     return substitute(outputs, change) if has_softmax else list(outputs)
@@ -56,22 +54,3 @@ def _open_blocks(chain: Sequence[Node]) -> list[tuple[range, range]]:
         seen = is_open[:, rows].any(1).any(0).nonzero()
         blocks.append((range(rows[0], rows[-1] + 1), range(seen[0], seen[-1] + 1)))
     return blocks if sum(len(rows) * len(seen) for rows, seen in blocks) <= _MOST_KEPT * queries * keys else []
-
-
-def _block(chain: Sequence[Node], last: Node, rows: range, keys: range) -> Node:
-    def part(operand: Node, *stretches: range | None) -> Node:
-        """Along its last two axes."""
-        for axis, stretch in enumerate(stretches, operand.rank - 2):
-            if stretch and axis >= 0 and operand.shape[axis] != 1:
-                operand = cuts.taken(operand, Cut(axis, stretch.start, stretch.stop))
-                operand.origins = operand.origins or last.origins
-        return operand
-
-    def right(product: Node, *stretches: range | None) -> Node:
-        return part(product.inputs[1], *(stretches[::-1] if product.flags & TRANSPOSE_WEIGHTS else stretches))
-
-    first, shape = chain[0], (*chain[0].shape[:-2], len(rows), len(keys))
-    scores = first.but(inputs=(part(first.source, rows, None), right(first, None, keys)), shape=shape)
-    for link in chain[1:]:
-        scores = link.but(inputs=(scores, *(part(operand, rows, keys) for operand in link.inputs[1:])), shape=shape)
-    return last.but(inputs=(scores, right(last, keys, None)), shape=(*last.shape[:-2], len(rows), last.shape[-1]))

@@ -25,7 +25,9 @@ from xnnlower.loading.pte_files import (
 from xnnlower.loading.sizes import input_nodes
 from xnnlower.loading.state import first_values
 from xnnlower.loading.tags import tagged_weights
+from xnnlower.partitioner.counted import UnboundedSizeWarning
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
+from xnnlower.partitioner.report import FallbackWarning
 from xnnlower.runtime.errors import LibraryError
 from xnnlower.runtime.thread_pool import ThreadPool
 from xnnlower.serialization.sharing import share_constants_with_delegates
@@ -57,7 +59,9 @@ def to_edge(
     is_initial = state_names_method(INITIAL_STATE_METHOD) in constants
     computing = [name for name in methods if not (is_initial and name == INITIAL_STATE_METHOD)]
     # With gradients on, torch refuses to trace a buffer that was written with a value that has one.
-    with failing_as("lowering failed"), torch.no_grad():
+    with failing_as("lowering failed"), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("error", UnboundedSizeWarning)
+        warnings.simplefilter("ignore", FallbackWarning)  # The explanation has these.
         return to_edge_transform_and_lower(
             methods,
             partitioner={name: [partitioner] for name in computing},

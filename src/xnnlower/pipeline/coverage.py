@@ -97,6 +97,7 @@ def lower_and_explain(
         requirements=requirements_of(file) if file else None,
         memory=memory_of(file) if file else None,
         notes=notes,
+        warnings=list(dict.fromkeys(each.warning for each in partitioner.report if each.fails_on)),
     )
 
 

@@ -102,7 +102,8 @@ def lower(
             verification = verify_prepared(prepared, bundle, asked_for(tolerance), process, progress)
         if verification and not verification.passed:
             problem = next(outcome.problem for outcome in verification.checks if outcome.problem)
-            raise CheckFailed(f"{output} was not written: {problem}", verification)
+            cause = "".join(f". {warning}" for warning in explanation.warnings[:1] if "runtime" in problem)
+            raise CheckFailed(f"{output} was not written: {problem}{cause}", verification)
         if process and _contract:
             _contract.accept(bundle, process)
         if prepared.quantized:
@@ -128,7 +129,7 @@ def lower(
         accuracy,
         apart,
         notes=prepared.notes,
-        warnings=warnings,
+        warnings=[*explanation.warnings, *warnings],
     )
     if accuracy and save_plan is not None:
         with replacing(save_plan) as file:
