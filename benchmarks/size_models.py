@@ -1,5 +1,6 @@
 """Whole models whose sizes vary with the input or its values, with seeded weights."""
 
+import os
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,6 +13,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 _MOST_TOKENS, _MOST_FRAMES = 256, 1024
+_NO_ASSERTIONS = {"TRANSFORMERS_DISABLE_TORCH_CHECK": "1"}
 
 
 class Case(NamedTuple):
@@ -61,7 +63,8 @@ class Speaker(nn.Module):
     def forward(self, tokens: torch.Tensor, timing_noise: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
         model, mask = self.model, torch.ones(1, tokens.shape[1], 1)
         text = model.text_encoder(tokens, mask)
-        with mock.patch("torch.randn", lambda *_: timing_noise):
+        # ONNX has no operator for the assertions in transformers' splines.
+        with mock.patch("torch.randn", lambda *_: timing_noise), mock.patch.dict(os.environ, _NO_ASSERTIONS):
             log_durations = model.duration_predictor(text.last_hidden_state.mT, mask.mT, reverse=True, noise_scale=0.8)
         durations = log_durations.flatten().exp().ceil().clamp(1, _MOST_FRAMES // _MOST_TOKENS).long()
         priors = torch.cat([text.prior_means, text.prior_log_variances], 2)[0].repeat_interleave(durations, 0)

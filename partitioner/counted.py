@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from xnnlower.backend.reading.bodies import all_nodes
-from xnnlower.backend.reading.calls import location_of, name_of, tensors_of, value_of
+from xnnlower.backend.reading.calls import location_of, name_of, operator_of, tensors_of, value_of
 from xnnlower.backend.reading.constants import marks_of
 
 # A mark on the node that counts. ExecuTorch was told that the count is at least 1, and it is not.
@@ -52,6 +53,11 @@ def may_be_zero(size: int | torch.SymInt) -> bool:
     return bool(counted_symbols(size)) and not statically_known_true(size > 0)
 
 
+def is_bounded(tensor: torch.Tensor) -> bool:
+    sizes = (size.node for size in tensor.shape if counted_symbols(size))
+    return all(size.shape_env.bound_sympy(size.expr).upper.is_Integer for size in sizes)
+
+
 def counts_in(program: ExportedProgram) -> list[Count]:
     """Those that the size of some tensor depends on."""
     found: dict[sympy.Symbol, Count] = {}
@@ -65,12 +71,14 @@ def counts_in(program: ExportedProgram) -> list[Count]:
     return [count for symbol, count in found.items() if symbol in used]
 
 
-def unbounded_counts(program: ExportedProgram) -> list[Count]:
-    return [count for count in counts_in(program) if not count.bounds.upper.is_Integer]
+def warn_of_unbounded_counts(program: ExportedProgram) -> None:
+    for count in counts_in(program):
+        # A suppression that is still there has been refused, and no bound would help.
+        if not count.bounds.upper.is_Integer and operator_of(count.node) != "nms":
+            warnings.warn(_missing_bound(count), UnboundedSizeWarning, stacklevel=3)
 
 
-def missing_bound(count: Count) -> str:
-    """What to tell the user."""
+def _missing_bound(count: Count) -> str:
     path, line, code = location_of(count.node)
     assigned = _ASSIGNED.match(code)
     name = assigned[1] if assigned else "count" if count.axis is None else "result"

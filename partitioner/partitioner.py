@@ -17,13 +17,7 @@ from xnnlower.backend import preprocess  # noqa: F401  (ExecuTorch finds a backe
 from xnnlower.backend.context import PLACEMENT, Context, Options, Placement, Stopwatch
 from xnnlower.backend.insides import BACKEND_ID, partitioning
 from xnnlower.backend.target import Target
-from xnnlower.partitioner.counted import (
-    UnboundedSizeWarning,
-    missing_bound,
-    restore_zeros,
-    unbounded_counts,
-    with_zeros,
-)
+from xnnlower.partitioner.counted import restore_zeros, warn_of_unbounded_counts, with_zeros
 from xnnlower.partitioner.planning import Policy, plan, unknown_modules
 from xnnlower.partitioner.preserving import operators_to_preserve
 from xnnlower.partitioner.report import FallbackWarning, Refusal
@@ -84,7 +78,9 @@ class XnnpackPartitioner(Partitioner):
         self.report: list[Refusal] = []
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        return respelled(exported_program, self._policy)
+        program = respelled(exported_program, self._policy)
+        warn_of_unbounded_counts(program)  # Here too, since ExecuTorch's checks may fail on it first.
+        return program
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[OpOverload], None]:
         with with_zeros(ep):
@@ -93,8 +89,7 @@ class XnnpackPartitioner(Partitioner):
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         if unknown := unknown_modules(exported_program, self._policy.float32_modules):
             warnings.warn(f"keep_float32 names no module of this method: {', '.join(unknown)}", stacklevel=2)
-        for count in unbounded_counts(exported_program):
-            warnings.warn(missing_bound(count), UnboundedSizeWarning, stacklevel=2)
+        warn_of_unbounded_counts(exported_program)
         restore_zeros(exported_program)
         decided = plan(exported_program, self._policy)
         tags = {}

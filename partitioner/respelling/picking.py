@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xnnlower.backend.operators.registry import aten
 from xnnlower.backend.reading.calls import arguments_of, is_float, is_item, item_of, operator_of, value_of
-from xnnlower.partitioner.counted import counted_symbols, may_be_zero
+from xnnlower.partitioner.counted import counted_symbols, is_bounded, may_be_zero
 from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import calls_in
 from xnnlower.partitioner.respelling.editing import derived, spell_as
@@ -209,6 +209,8 @@ def _is_repetition(node: fx.Node) -> bool:
     if node.target not in (aten.repeat_interleave.Tensor, aten.repeat_interleave.self_Tensor):
         return False
     given = arguments_of(node)
+    if not is_bounded(value_of(node)):
+        return False  # It is left as it is for the message that says so.
     return not (
         statically_known_true(value_of(given["repeats"]).numel() == 1) or isinstance(given["output_size"], fx.Node)
     )

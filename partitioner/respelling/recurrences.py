@@ -15,12 +15,9 @@ from torch.nn.functional import linear
 from xnnlower.backend.ir.sizes import planned, size_of
 from xnnlower.backend.operators.registry import aten
 from xnnlower.backend.reading.calls import arguments_of, value_of
-from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import calls_in
-from xnnlower.partitioner.respelling.editing import spell_as
 from xnnlower.partitioner.respelling.loops import scan, unrolled
 
-DECOMPOSED = ()
 # From the products of the input and of the last result, and the state, to the next state. The result comes first.
 Cell = Callable[..., list[Tensor]]
 
@@ -46,18 +43,10 @@ _CELLS: dict[Any, Cell] = {
 }
 
 
-def is_needed(program: ExportedProgram, policy: Policy) -> bool:
-    return any(map(_needs_respelling, calls_in(program)))
-
-
-def edit(program: ExportedProgram, policy: Policy) -> bool:
-    found = list(filter(_needs_respelling, calls_in(program)))
-    for node in found:
-        given, cell = arguments_of(node), _CELLS[node.target]
-        states = given["hx"] if cell is _lstm else [given["hx"]]
-        options = (given[name] for name in ("params", "has_biases", "num_layers", "batch_first"))
-        spell_as(node, _network, list(_CELLS).index(node.target), given["x"], states, *options)
-    return bool(found)
+def decompositions(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:
+    """They must be in the first tracing, in which torch's own would fix the length with no word."""
+    targets = {node.target for node in calls_in(program) if _needs_respelling(node)}
+    return {target: functools.partial(_decomposed, _CELLS[target]) for target in targets}
 
 
 def _needs_respelling(node: fx.Node) -> bool:
@@ -71,8 +60,13 @@ def _needs_respelling(node: fx.Node) -> bool:
     return (isinstance(length, torch.SymInt) or would_loop) and not (given["train"] and given["dropout"])
 
 
+def _decomposed(cell: Cell, x: Tensor, state: Any, weights: Sequence[Tensor], *options: Any) -> tuple[Tensor, ...]:
+    has_biases, layers, _, _, _, batch_first = options
+    return _network(cell, x, state if cell is _lstm else [state], weights, has_biases, layers, batch_first)
+
+
 def _network(
-    kind: int,
+    cell: Cell,
     x: Tensor,
     states: Sequence[Tensor],
     weights: Sequence[Tensor],
@@ -90,9 +84,7 @@ def _network(
     by_direction = [weights[start : start + own] for start in range(0, len(weights), own)]
     for first in range(0, layers * directions, directions):
         part = slice(first, first + directions)
-        x, last = _layer(
-            list(_CELLS.values())[kind], x, [each[part] for each in states], by_direction[part], has_biases
-        )
+        x, last = _layer(cell, x, [each[part] for each in states], by_direction[part], has_biases)
         finals.append(last)
     results = [x, *map(torch.cat, zip(*finals, strict=True))]
     if is_filled:

@@ -5,7 +5,6 @@ the pixels around each sample are copied out.
 """
 
 import dataclasses
-import math
 
 import torch
 from torch import Tensor, fx
@@ -84,39 +83,39 @@ def _aligned(x: Tensor, boxes: Tensor, scale: float, height: int, width: int, ra
     copied = width * (2 * ratio) ** 2
     copies = ratio > 0 and _COPY * copied < batch * rows * columns
 
-    def of_boxes(boxes: Tensor, images: Tensor) -> list[Tensor]:
+    def of_boxes(boxes: Tensor, x: Tensor, pixels: Tensor) -> Tensor:
         bins = []
-        for side, count, pixels in ((2, height, images.shape[1]), (1, width, images.shape[2])):
+        for side, count, size in ((2, height, x.shape[2]), (1, width, x.shape[3])):
             start, end = (boxes[:, i, None, None, None] * scale - 0.5 * aligned for i in (side, side + 2))
             length = (end - start if aligned else (end - start).clamp(min=1)) / count
             starts = start + torch.arange(count, dtype=boxes.dtype)[:, None, None] * length
-            bins.append(_Bins(starts, length, ratio, pixels))
-        return [(_by_copies if copies else _by_products)(images, boxes[:, 0], *bins).permute(0, 3, 1, 2).contiguous()]
+            bins.append(_Bins(starts, length, ratio, size))
+        return (_by_copies if copies else _by_products)(x.shape, pixels, boxes[:, 0], *bins)
 
-    images, count = x.permute(0, 2, 3, 1).contiguous(), boxes.shape[0]
+    # Ahead of the loop, in whose body ExecuTorch would view the wrong memory.
+    pixels = x.permute(0, 2, 3, 1).contiguous().view(-1, x.shape[1] * (1 if copies else x.shape[3]))
+    count = boxes.shape[0]
     size = max(_FEWEST_BOXES, _MOST_ELEMENTS // (height * (copied if copies else columns) * channels))
     if planned(size_of(count)) <= size:
-        return of_boxes(boxes, images)[0]
+        return of_boxes(boxes, x, pixels).permute(0, 3, 1, 2).contiguous()
     in_blocks = functional.pad(boxes, (0, 0, 0, size)).index_select(0, blocks(count, size).flatten()).view(-1, size, 5)
-    _, results = scan(lambda idle, *rest: [idle, *of_boxes(*rest)], [torch.zeros(1)], [in_blocks], images)
-    return results.flatten(0, 1).index_select(0, torch.arange(count))
+    _, results = scan(lambda idle, *rest: [idle, of_boxes(*rest)], [torch.zeros(1)], [in_blocks], x, pixels)
+    return results.permute(0, 1, 4, 2, 3).contiguous().flatten(0, 1).index_select(0, torch.arange(count))
 
 
-def _by_products(images: Tensor, numbers: Tensor, down: _Bins, across: _Bins) -> Tensor:
-    batch, height, width, channels = images.shape
+def _by_products(shape: torch.Size, image_rows: Tensor, numbers: Tensor, down: _Bins, across: _Bins) -> Tensor:
+    batch, channels, _, width = shape
     rows = down.matrix()
     if not (isinstance(batch, int) and batch == 1):
         is_own = numbers[:, None, None, None] == torch.arange(batch, dtype=numbers.dtype)[:, None]
         rows = (rows[:, :, None] * is_own).flatten(2)
-    strips = (rows @ images.reshape(batch * height, width * channels)).unflatten(2, (width, channels))
-    return across.matrix()[:, None] @ strips
+    return across.matrix()[:, None] @ (rows @ image_rows).unflatten(2, (width, channels))
 
 
-def _by_copies(images: Tensor, numbers: Tensor, down: _Bins, across: _Bins) -> Tensor:
-    _, height, width, channels = images.shape
+def _by_copies(shape: torch.Size, pixels: Tensor, numbers: Tensor, down: _Bins, across: _Bins) -> Tensor:
+    _, channels, height, width = shape
     (rows, row_weights), (columns, column_weights) = down.neighbours(), across.neighbours()
     row_starts = (numbers.long()[:, None, None] * height + rows.long()) * width
     places = row_starts[:, :, None, :, None] + columns.long()[:, None, :, None, :]
     weights = (row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]).flatten(3)
-    pixels = images.reshape(math.prod(images.shape[:3]), channels).index_select(0, places.flatten())
-    return (weights[..., None, :] @ pixels.view(*weights.shape, channels)).squeeze(3)
+    return (weights[..., None, :] @ pixels.index_select(0, places.flatten()).view(*weights.shape, channels)).squeeze(3)

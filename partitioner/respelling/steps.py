@@ -32,7 +32,7 @@ from xnnlower.partitioner.respelling import (
 # A round sees what the rounds before it have made.
 _ROUNDS = (
     (bounds,),
-    (experts, picking, recurrences, suppression, regions),
+    (experts, picking, suppression, regions),
     (empty_rows,),
     (complex_numbers, integer_products, body_weights, branch_results, indices),
 )
@@ -42,6 +42,8 @@ def respelled(program: ExportedProgram, policy: Policy) -> ExportedProgram:
     """The program itself, if it needs nothing or if we fail."""
     result = program
     try:
+        if table := recurrences.decompositions(program):
+            result = program.run_decompositions(table)
         for modules in _ROUNDS:
             result = _after_round(result, modules, policy, is_copy=result is not program)
     except Exception as error:

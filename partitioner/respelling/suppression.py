@@ -64,7 +64,8 @@ def _forget_that_two_are_kept(node: fx.Node) -> None:
 def _kept(boxes: Tensor, scores: Tensor, threshold: float, most: int) -> Tensor:
     order, size = _best_first(scores, most), min(_BLOCK, most)
     places = blocks(scores.shape[0], size)
-    ranked = functional.pad(take(boxes, 0, order), (0, 0, 0, size))
+    # ExecuTorch passes no tensor of a counted size into a branch.
+    ranked = functional.pad(take(boxes, 0, order), (0, 0, 0, most + size))[: most + size]
     step = functools.partial(_with_block, threshold)
     (is_kept,) = scan(step, [torch.zeros(most + size, dtype=torch.bool)], [places, places < scores.shape[0]], ranked)
     kept = true_positions(is_kept)
