@@ -35,7 +35,7 @@ MODELS = {
     "resnet50": "microsoft/resnet-50",
     "detr": "facebook/detr-resnet-50",
     "segformer": None,
-    "depth_anything": None,
+    "glpn": None,
     "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "bert_ner": "dslim/bert-base-NER",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -54,15 +54,14 @@ TEXT = "translate English to German: The train from Lisbon reached Madrid two ho
 
 
 def seeded(name: str, folder: Path) -> str:
-    """SegFormer-B0 for 150 classes, or Depth Anything Small, with seeded weights."""
+    """SegFormer-B0 for 150 classes, or GLPN on the same encoder, with seeded weights."""
     torch.manual_seed(0)
     if name == "segformer":
         model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=150))
         processor = transformers.SegformerImageProcessor()
     else:
-        model = transformers.DepthAnythingForDepthEstimation(transformers.DepthAnythingConfig())
-        size = {"height": 518, "width": 518}
-        processor = transformers.DPTImageProcessor(size=size, keep_aspect_ratio=True, ensure_multiple_of=14)
+        model = transformers.GLPNForDepthEstimation(transformers.GLPNConfig())
+        processor = transformers.GLPNImageProcessor()
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)

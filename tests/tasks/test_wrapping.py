@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file
 
 from tests.tasks import tiny
 from xnnlower.hub.tasks import inputs, probing
@@ -39,7 +40,7 @@ def test_answers_as_transformers_does(saved, make, task):
     assert form.task == task
     given = [inputs.read(x, form.task.medium, form.sample_rate, []) for x in inputs.built_in(form.task.medium)]
     is_frame = form.task.medium is Medium.PHOTOGRAPH
-    given = [app.for_one_call(app.in_best_shape(x) if is_frame else x) for x in given]
+    given = [app.comparable(x, crops=True) for x in given]
     own, expected = list(map(app.answer, given)), list(map(wrapped.reference, given))
     assert all(answer.match(other).of for answer, other in zip(own, expected, strict=True)), "nothing is compared"
     agreement = Agreement.of(own, expected)
@@ -83,13 +84,11 @@ def test_a_frame_of_other_proportions_is_padded_as_transformers_pads_it(saved):
 
 def test_boxes_are_in_the_pixels_of_a_photograph_that_had_to_shrink(saved):
     app, frame = Eager(wrap(saved(tiny.detector), frame=(120, 80))), inputs.built_in(Medium.PHOTOGRAPH)[0]
-    large, small = app.answer(frame), app.answer(app.for_one_call(frame))
+    large, small = app.answer(frame), app.answer(app.pieces(frame)[0][0])
     assert large.boxes[0].corners == pytest.approx([5 * x for x in small.boxes[0].corners])
 
 
 def test_an_embedding_follows_the_modules_of_sentence_transformers(saved):
-    from safetensors.torch import load_file
-
     folder, text = saved(tiny.embedder), "Owls " * 20
     model, tokenizer = tiny.embedder()[:2]
     (tokens,) = model(**tokenizer("q: " + text.lower(), truncation=True, max_length=48, return_tensors="pt"))[0]

@@ -58,11 +58,11 @@ def _with_masks(picture: Image.Image, answer: Segments, labels: Sequence[str]) -
     classes = sampled(answer.classes, picture.size[::-1])
     palette = np.array([_colour(number) for number in range(len(labels))], np.uint8)
     picture = Image.blend(picture, Image.fromarray(palette[classes]), 0.5)
-    for number in np.flatnonzero(np.bincount(classes.ravel()) >= _NAMED_SHARE * classes.size):
+    for number in np.flatnonzero(np.bincount(classes.ravel()) >= _NAMED_SHARE * classes.size).tolist():
         rows, columns = np.nonzero(classes == number)
         # The middle of a ring or of two parts lies outside them, so this is the pixel nearest to it.
         nearest = np.argmin((rows - rows.mean()) ** 2 + (columns - columns.mean()) ** 2)
-        _caption(picture, columns[nearest], rows[nearest], labels[number], _colour(int(number)))
+        _caption(picture, columns[nearest], rows[nearest], labels[number], _colour(number))
     return picture
 
 

@@ -30,7 +30,7 @@ def kotlin(form: Form, name: str, data: Sequence[str]) -> str:
         return f"File(folder, {_literal(file, *_KOTLIN)}).path"
 
     if form.task is Task.SPEECH:
-        files = ", ".join(map(path, [name, _tokenizer(name), *data]))
+        files = ", ".join([path(name), path(_tokenizer(name)), *map(path, data)])
         config = f"AsrTranscribeConfig(maxNewTokens = {form.max_new_tokens})"
         return f"// {_input(form, name)}\nval text = AsrModule({files}).use {{ it.transcribe(wavPath, {config}) }}"
     lines = [f"val module = Module.load({path(name)})", f"// {_input(form, name)}"]

@@ -124,10 +124,7 @@ def _export(
     def read(items: list[Any], notes: list[str]) -> list[reading.Given]:
         return [reading.read(item, form.task.medium, form.sample_rate, notes) for item in items]
 
-    examples = read(checked, [] if is_built_in else notes)
-    if is_built_in and form.task.medium is Medium.PHOTOGRAPH:
-        examples = list(map(eager.in_best_shape, examples))
-    examples = list(map(eager.for_one_call, examples))
+    examples = [eager.comparable(x, crops=is_built_in) for x in read(checked, [] if is_built_in else notes)]
     coarser = (options.get(name) for name in ("quantize", "plan", "embeddings", "precision"))
     is_rounded = any(value not in (None, "fp32", "float32") for value in coarser)
     check = TaskCheck(wrapped, examples, is_rounded, output)
@@ -158,7 +155,7 @@ def _export(
     names = Path(output).name, [Path(path).name for path in lowering.data]
     return Export(
         os.fspath(output),
-        folder and os.fspath(folder),
+        os.fspath(folder) if folder else None,
         form,
         lowering,
         check.agreement,

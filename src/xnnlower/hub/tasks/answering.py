@@ -63,7 +63,7 @@ class App:
                 best = np.argsort(-first, kind="stable")[:SHOWN_LABELS]
                 return answers.Classes([answers.Label(labels[n], float(first[n])) for n in best])
             case Task.DETECTION:
-                best = (n for n in np.argsort(-first, kind="stable") if first[n] > self.threshold)
+                best = np.argsort(-first, kind="stable")[: np.sum(first > self.threshold)]
                 _, classes, boxes = results
                 return answers.Boxes(
                     [answers.Box(labels[classes[n]], float(first[n]), boxes[n].tolist()) for n in best]

@@ -41,7 +41,7 @@ def loaded(path: str, data: str | None = None) -> Call:
     module = stock_runtime.load_module(path, data)
 
     def call(method: str, *arrays: np.ndarray) -> list[np.ndarray]:
-        tensors = [torch.from_numpy(np.require(array, requirements="CW")) for array in arrays]
+        tensors = [torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in arrays]
         return [result.numpy() for result in module.run_method(method, tensors)]
 
     return call

@@ -74,23 +74,21 @@ class Eager(App):
 
         return share
 
-    def for_one_call(self, given: Given) -> Given:
-        """As much of it as the file takes at once, since transformers has its own ways with the rest."""
-        medium = self.form.task.medium
-        if medium is Medium.PHOTOGRAPH:
+    def comparable(self, given: Given, crops: bool) -> Given:
+        """As much of it as the file takes at once, since transformers has its own ways with the rest.
+
+        With `crops`, a frame of other proportions than the file is made for gives its middle.
+        """
+        form = self.form
+        if form.task.medium is Medium.PHOTOGRAPH:
+            if form.best_frame and (crops or form.suits(given.shape)):
+                return np.asarray(ImageOps.fit(Image.fromarray(given), (form.best_frame[1], form.best_frame[0])))
             return self.pieces(given)[0][0]
-        if medium is Medium.RECORDING:
+        if form.task.medium is Medium.RECORDING:
             return self.pieces(given)[0][0].ravel()
-        if self.form.task is Task.TOKEN_CLASSIFICATION:
+        if form.task is Task.TOKEN_CLASSIFICATION:
             return given[: max(end for _, end in self.tokenizer.encode(given).offsets)]
         return given
-
-    def in_best_shape(self, frame: np.ndarray) -> np.ndarray:
-        """Its middle, in the proportions that the file is made for."""
-        if self.form.suits(frame.shape):
-            return frame
-        height, width = (self.form.best_frame or self.form.max_shape)[:2]
-        return np.asarray(ImageOps.fit(Image.fromarray(frame), (width, height)))
 
     @torch.no_grad()
     def _call(self, method: str, *arrays: np.ndarray) -> list[np.ndarray]:

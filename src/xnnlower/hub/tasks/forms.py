@@ -58,7 +58,7 @@ class Form:
     min_shape: list[int]  # Of the first input.
     max_shape: list[int]
     labels: list[str] = dataclasses.field(default_factory=list)
-    # Where the processor keeps a frame's proportions, the height and width of the one shape that the file was made for.
+    # A height and a width, if the file is made for frames of one shape.
     best_frame: list[int] = dataclasses.field(default_factory=list)
     sample_rate: int | None = None
     prompt: str | None = None  # Goes before the text.
@@ -76,7 +76,7 @@ class Form:
                 values[name] = results if typing.get_origin(kind) is list else results[0]
         if not values.keys() >= {"task", "min_shape", "max_shape"}:
             return None
-        return Form(**values | {"task": Task.named(values["task"])})
+        return Form(Task.named(values.pop("task")), **values)
 
     def constant_methods(self) -> Mapping[str, Any]:
         values = vars(self) | {"task": self.task.value}
@@ -84,5 +84,5 @@ class Form:
 
     def suits(self, frame_shape: tuple[int, ...]) -> bool:
         """Whether the file prepares such a frame as the model's processor would, to within a few pixels."""
-        best = self.max_shape if self.min_shape == self.max_shape else self.best_frame
+        best = self.best_frame
         return not best or abs(frame_shape[0] * best[1] / (frame_shape[1] * best[0]) - 1) < 0.003

@@ -87,4 +87,5 @@ def _texture(shape: tuple[int, int]) -> np.ndarray:
     """With detail at every scale, so that a wrong filter or a shift of one pixel shows at any size."""
     random = np.random.default_rng(0)
     layers = [random.integers(0, 64, (shape[0] // n + 1, shape[1] // n + 1, 3), np.uint8) for n in (2, 8, 32)]
-    return 32 + np.sum([Image.fromarray(layer).resize(shape[::-1]) for layer in layers], 0, np.uint8)
+    fine, middling, coarse = (np.asarray(Image.fromarray(layer).resize(shape[::-1])) for layer in layers)
+    return 32 + fine + middling + coarse

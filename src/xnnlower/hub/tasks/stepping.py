@@ -76,9 +76,14 @@ class _Filled(DynamicLayer):
 
 
 class _Slots(_Filled):
-    def update(self, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its length is a tensor, and says where the new token goes."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         position = self.length[None]
-        return self.keys.index_copy_(2, position, key), self.values.index_copy_(2, position, value)
+        return self.keys.index_copy_(2, position, key_states), self.values.index_copy_(2, position, value_states)
 
 
 def split(
@@ -95,7 +100,7 @@ def split(
     Those of a text are few, and the encoder computes them. A window of sound has too many to read for every token.
     """
     states, token = model.get_encoder()(preparation(example))[0], torch.tensor([[start]])
-    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    cache: Any = EncoderDecoderCache(DynamicCache(), DynamicCache())
     model(encoder_outputs=BaseModelOutput(states), decoder_input_ids=token, cache=cache, use_cache=True)
     own, given = (
         [tensor for layer in part.layers for tensor in (layer.keys, layer.values)]

@@ -83,6 +83,6 @@ def wrap(task: Task, auto_class: Any, source: Source, wishes: Wishes) -> Wrapped
             f"proportions is {'padded' if is_contained else 'stretched'} to that. --frame makes a file for your camera."
         )
     least, most = ([*(fixed or (side, side)), 3] for side in (_SMALLEST_SIDE, _LARGEST_SIDE))
-    form = Form(task, least, most, [] if task is Task.DEPTH else source.labels, best_frame=list(best or ()))
+    form = Form(task, least, most, [] if task is Task.DEPTH else source.labels, best_frame=list(fixed or best or ()))
     method = Method(_OnAFrame(Resizer(recipe), model, _DECODINGS[task]), (varying_axes(form),))
     return Wrapped(form, model, {"forward": method}, references.on_frames(form, model, processor), notes=notes)
