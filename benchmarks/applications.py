@@ -82,7 +82,7 @@ def share_outside(path: Path, calls: list) -> str:
     for method, inputs, count, _ in calls:
         instructions = read_pte(path).methods[method].instructions
         with StockProcess() as process:
-            steps = process.call("apply", trace, str(path.resolve()), method, inputs, None, 3)
+            steps = process.call("apply", trace, str(path.resolve()), None, method, inputs, 3)
         for position, step in steps.items():
             is_inside = isinstance(instructions[position], DelegateCall)
             inside += count * step.milliseconds * is_inside

@@ -8,8 +8,6 @@ Files stay in the folder. Delete one to have it made again.
 import argparse
 import functools
 import pickle
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +21,8 @@ from benchmarks.size_models import CASES
 from xnnlower import XnnpackPartitioner
 from xnnlower.pipeline.building import to_bytes, to_edge
 from xnnlower.runtime.accuracy import relative_error
-from xnnlower.runtime.timing import medians_in_turns
-from xnnlower.stock.process import StockProcess
+from xnnlower.runtime.timing import time_in_turns
+from xnnlower.stock import runtime as stock_runtime
 
 
 def prepare(name: str, folder: Path) -> None:
@@ -53,23 +51,20 @@ def _error(results: list[np.ndarray], expected: list[np.ndarray]) -> str:
     return f"{max(relative_error(*pair) for pair in pairs):.0e}"
 
 
-def _milliseconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return 1e3 * (time.perf_counter() - start)
-
-
 def measure(folder: Path) -> dict[str, list[str]]:
     options, path, rows = onnxruntime.SessionOptions(), folder / "model.pte", {}
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+    stock_runtime.set_threads(1)
+    method = stock_runtime.load(path)
     for label, (inputs, expected) in pickle.loads((folder / "samples").read_bytes()).items():
         feed = {given.name: array for given, array in zip(session.get_inputs(), inputs, strict=True)}
-        peer = functools.partial(session.run, None, feed)
-        with StockProcess() as process:
-            errors = _error(process.run(path, inputs), expected), _error(peer(), expected)
-            timers = {"ours": process.time_again, "peer": functools.partial(_milliseconds, peer)}
-            ours, theirs = medians_in_turns(timers, rounds=7, warmup=1).values()
+        runners = {
+            "ours": functools.partial(method, *map(torch.from_numpy, inputs)),
+            "peer": functools.partial(session.run, None, feed),
+        }
+        errors = _error(_arrays(runners["ours"]()), expected), _error(runners["peer"](), expected)
+        ours, theirs = time_in_turns(runners, rounds=7, warmup=1).values()
         outside = share_outside(path, [("forward", inputs, 1, expected)])
         rows[label] = [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x", outside, " and ".join(errors)]
     return rows

@@ -54,7 +54,7 @@ def may_be_zero(size: int | torch.SymInt) -> bool:
 
 
 def is_bounded(tensor: torch.Tensor) -> bool:
-    sizes = (size.node for size in tensor.shape if counted_symbols(size))
+    sizes: list[Any] = [size.node for size in tensor.shape if isinstance(size, torch.SymInt) and counted_symbols(size)]
     return all(size.shape_env.bound_sympy(size.expr).upper.is_Integer for size in sizes)
 
 

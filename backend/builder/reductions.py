@@ -61,7 +61,9 @@ def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
     if x.is_rigid:
         run = run[-2:]
         outer = [axis for axis in order if axis not in run and axis not in inner[-1:]]
-        return [*([axis] for axis in outer), run[:-1], run[-1:], inner[-1:]]
+        # A change of rank would cost three passes.
+        units: list[list[int]] = [[]] * (x.node.rank - len(outer) - 3)
+        return [*units, *([axis] for axis in outer), run[:-1], run[-1:], inner[-1:]]
     groups = x.grouping(order, lambda first, other: (first in run) == (other in run))
     if len(groups) >= 3 and [*groups[-3], *groups[-2]] == run:
         return groups

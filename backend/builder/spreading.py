@@ -32,7 +32,9 @@ def enlarged(x: Tensor, factors: Mapping[int, int], is_linear: bool) -> Tensor:
         x = deconvolve(x, as_tensor(torch.ones(channels, 1, *step)), slides, [0, 0], channels)
         if is_linear:
             box = torch.outer(*map(_box, step))
-            x = convolve(x, as_tensor(box.repeat(channels, 1, 1, 1)), *map(Slide, box.shape), channels)
+            x = convolve(
+                x, as_tensor(box.repeat(channels, 1, 1, 1)), Slide(box.shape[0]), Slide(box.shape[1]), channels
+            )
     return x
 
 

@@ -32,6 +32,6 @@ FLOAT = Type(Datatype.FP32)
 HALF = Type(Datatype.FP16)
 BFLOAT = Type(Datatype.BF16)
 
-MOVEMENT = frozenset(
+MOVEMENT: frozenset[Op | Virtual] = frozenset(
     {Op.StaticReshape, Op.StaticTranspose, Op.StaticSlice, Op.StaticConstantPad, Virtual.FROM_END, *CONCATENATIONS}
 )

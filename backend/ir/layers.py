@@ -44,7 +44,7 @@ def fits_int4(filter: Weights) -> bool:
     return filter.values.dim() == 2 and filter.values.shape[1] % 2 == 0 and bool(low >= -8 and high <= 7)
 
 
-def behind(node: Node, ops: Container[Op] = (Op.StaticReshape, Op.StaticTranspose)) -> Node:
+def behind(node: Node, ops: Container[Op | Virtual] = (Op.StaticReshape, Op.StaticTranspose)) -> Node:
     """The first node on the way back that is none of these."""
     while node.op in ops:
         node = node.source

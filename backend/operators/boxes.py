@@ -30,9 +30,12 @@ _GROUP = 31  # Boxes that are settled together. Each pass over them packs their 
 
 
 def _eager_overlapped(boxes: torch.Tensor, others: torch.Tensor, threshold: float) -> torch.Tensor:
-    from torchvision.ops import box_iou  # A program has these operators only if it had torchvision's.
+    scores = torch.tensor([1.0, 0.0])
 
-    return (box_iou(others, boxes).double() > threshold).any(0)
+    def suppresses(*pair: torch.Tensor) -> bool:
+        return len(torch.ops.torchvision.nms(torch.stack(pair), scores, threshold)) == 1
+
+    return torch.tensor([any(suppresses(other, box) for other in others) for box in boxes])
 
 
 def _eager_survivors(boxes: torch.Tensor, is_free: torch.Tensor, threshold: float) -> torch.Tensor:

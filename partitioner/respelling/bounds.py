@@ -1,6 +1,7 @@
 """Gives a counted size the bounds that the operators before it imply, as for a sum of clamped durations."""
 
 import math
+from typing import Any
 
 import torch
 from torch import fx
@@ -58,7 +59,7 @@ def assert_within(count: Count, low: int, high: int) -> None:
 
 
 @fx.node.has_side_effect
-def _check(value: torch.Tensor, axis: int | None, low: int, high: int) -> None:
+def _check(value: Any, axis: int | None, low: int, high: int) -> None:
     size = value if axis is None else value.shape[axis]
     torch._check(size >= low)
     torch._check(size <= high)

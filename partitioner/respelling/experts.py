@@ -6,7 +6,7 @@ No weight is copied or packed at run time, and one that no row picks is not even
 import math
 import string
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -31,7 +31,7 @@ class _Product(NamedTuple):
     node: fx.Node
     x: fx.Node
     weights: fx.Node
-    index: fx.Node
+    chosen: fx.Node
     letters: tuple[str, str, str]  # Of `x`, the picked weights and the result.
 
 
@@ -68,14 +68,14 @@ def _factors(node: fx.Node) -> list[tuple[fx.Node, fx.Node]]:
     """Each factor, and the other."""
     if node.target not in (aten.einsum.default, aten.matmul.default, aten.bmm.default):
         return []
-    factors = arguments_of(node)["tensors"] if node.target is aten.einsum.default else node.args
+    factors: Any = arguments_of(node)["tensors"] if node.target is aten.einsum.default else node.args
     return [(factors[0], factors[1]), (factors[1], factors[0])] if len(factors) == 2 else []
 
 
 def _behind_transposes(node: fx.Node) -> tuple[fx.Node, bool]:
     name, rank = operator_of(node), value_of(node).dim()
     if name == "transpose":
-        swaps_matrix = {axis % rank for axis in node.args[1:]} == {rank - 2, rank - 1}  # type: ignore[operator]
+        swaps_matrix = {axis % rank for axis in node.args[1:]} == {rank - 2, rank - 1}
     else:
         order = [axis % rank for axis in arguments_of(node)["dims"]] if name == "permute" else None
         swaps_matrix = name == "mT" or order == [*range(rank - 2), rank - 1, rank - 2]

@@ -151,7 +151,7 @@ def _respell_coordinates(node: fx.Node) -> None:
 
 
 def _coordinates(mask: Tensor, positions: Tensor, is_stacked: bool) -> Any:
-    by_axis = []
+    by_axis: list[Tensor] = []
     for size in reversed(mask.shape[1:]):
         outer = torch.div(positions, size, rounding_mode="trunc")
         by_axis.insert(0, positions - outer * size)
@@ -189,8 +189,9 @@ def _sliced(x: Tensor, axis: int, start: int, end: int | None, step: int) -> Ten
     offsets = places - first.clamp(min=0)
     is_taken = (offsets >= 0) & (offsets % step == 0) if step > 1 else offsets >= 0
     positions = true_positions(is_taken if end is None else is_taken & (places < (end + size if end < 0 else end)))
-    if start < 0 or (end is not None and end >= 0):
-        torch._check(positions.shape[0] <= (-start if start < 0 else end))
+    most = -start if start < 0 else end
+    if most is not None and most >= 0:
+        torch._check(positions.shape[0] <= most)
     return take(x, axis, positions)
 
 

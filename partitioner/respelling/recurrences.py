@@ -97,16 +97,16 @@ def _layer(
 ) -> tuple[Tensor, list[Tensor]]:
     """Each direction has the input's and the state's weights, then any biases of both, then any projection."""
 
-    def in_turn(rows: Tensor, direction: int) -> Tensor:
-        length = rows.shape[0]
-        return rows.contiguous().index_select(0, torch.arange(length - 1, -1, -1)) if direction else rows
-
-    given = [linear(in_turn(x, i), own[0], own[2] if has_biases else None) for i, own in enumerate(weights)]
+    length = x.shape[0]
+    orders = torch.arange(length), torch.arange(length - 1, -1, -1)
+    inputs = x, x.contiguous().index_select(0, orders[1])
+    given = [linear(inputs[i], own[0], own[2] if has_biases else None) for i, own in enumerate(weights)]
     recurring = [weight for own in weights for weight in (own[1], *own[3 if has_biases else 2 :])]
     step = functools.partial(_step, cell, len(states), has_biases)
     rows = torch.stack(given, 1)
-    *last, results = (unrolled if isinstance(x.shape[0], int) else scan)(step, states, [rows], *recurring)
-    return torch.cat([in_turn(results[:, i], i) for i in range(len(weights))], -1), last
+    *last, results = (unrolled if isinstance(length, int) else scan)(step, states, [rows], *recurring)
+    # Older runtimes leave a loop's results as long as their bound, so the forward ones are picked too.
+    return torch.cat([results[:, i].contiguous().index_select(0, orders[i]) for i in range(len(weights))], -1), last
 
 
 def _step(cell: Cell, count: int, has_biases: bool, *arguments: Tensor) -> list[Tensor]:

@@ -65,6 +65,12 @@ def test_resizing_between_any_sizes():
     check_between(Model(model, wider=nn.Conv2d(2, 32, 1)), (1, 2, 12, 13), {2: (6, 14), 3: (6, 17)}, config=UNCHECKED)
 
 
+def test_convolutions_on_a_dynamic_image_avoid_a_slow_kernel():
+    layers = nn.Conv2d(32, 64, 3, (2, 1), (1, 0)), nn.ReLU(), nn.Conv2d(64, 64, (1, 5), padding=(0, 4), dilation=2)
+    lowered = check_between(nn.Sequential(*layers), (1, 32, 16, 16), {2: (3, 17), 3: (4, 18)}, target="avx2")
+    assert not lowered.ops["Conv2d"]
+
+
 def test_pixel_shuffles_on_a_dynamic_image():
     model = each(lambda x: F.pixel_shuffle(x, 2), lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 3) * 2, 3))
     check_between(model, (2, 36, 4, 5), {2: (3, 9), 3: (3, 8)}, tolerance=0)

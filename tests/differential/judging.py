@@ -130,6 +130,10 @@ def _blame_others(batch, edge, calls, error, partly):
         # torch's decompositions are not always true to eager, as for resizing by a factor that keeps the size.
         if not any(name == "spectrum" for name, *_ in batch.descriptions[0].steps):
             raise NotOurs from own
+    except RuntimeError as own:
+        # Only in Python is it checked that a count is at least 1, which ExecuTorch has merely been told.
+        if "Runtime assertion failed" not in str(own):
+            raise
     if partly:
         if "error 0x12" in str(error) and _mixes_dim_orders(edge):
             raise NotOurs("ExecuTorch's own kernels want one dim order for their input and output") from error

@@ -10,6 +10,7 @@ from xnnlower.backend.facts import Need
 from xnnlower.backend.ir.graph import Node, substitute
 from xnnlower.backend.ir.kinds import HALF
 from xnnlower.backend.ir.layers import OUTPUT_TILE, filter_of, with_padded_outputs
+from xnnlower.backend.ir.sizes import count_varying
 from xnnlower.backend.passes.choose import stems, unrolling, winograd
 from xnnlower.serialization.graph import Op
 
@@ -41,14 +42,20 @@ class Candidate:
     growth_per_axis: float = 1  # Of a convolution's filter, for each axis along which it has more than one tap.
     needs_planes: bool = False
     breaks: Need = BROKEN_BY_ALL
+    follows_sizes: bool = False  # It is for a dynamic height or width, which the others cannot take.
 
     def suits(self, layer: Node) -> bool:
         has_its_input = not self.needs_planes or stems.planes_of(layer.source) is not None
-        return layer.op is self.op and Arithmetic.of(layer) in self.arithmetic and has_its_input
+        is_of_its_kind = layer.op is self.op and self.follows_sizes == slides_on_dynamic_axes(layer)
+        return is_of_its_kind and Arithmetic.of(layer) in self.arithmetic and has_its_input
 
     def extra_bytes(self, layer: Node) -> float:
         axes = sum(size != 1 for size in layer.inputs[1].shape[1:-1])
         return filter_of(layer).values.nbytes * (self.growth_per_axis**axes - 1)
+
+
+def slides_on_dynamic_axes(layer: Node) -> bool:
+    return layer.op is Op.Conv2d and bool(count_varying(layer.source.shape[1:]))
 
 
 def _with_padded_products(build: Callable[[Node], Node | None], layer: Node) -> Node | None:
@@ -72,6 +79,7 @@ CANDIDATES = {
     "padded outputs": Candidate(Op.FullyConnected, with_padded_outputs),
     "one product": Candidate(Op.Conv2d, unrolling.as_one_product, _ALL),
     "one padded product": Candidate(Op.Conv2d, functools.partial(_with_padded_products, unrolling.as_one_product)),
+    "product of samples": Candidate(Op.Conv2d, unrolling.as_product_of_samples, follows_sizes=True),
     "product per row": Candidate(Op.Conv2d, unrolling.as_product_per_row, _FLOATS),
     "product per tap": Candidate(Op.Conv2d, unrolling.as_product_per_tap, _FLOATS),
     "product per phase": Candidate(Op.Conv2d, unrolling.as_product_per_phase, _ALL),

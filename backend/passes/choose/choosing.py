@@ -11,8 +11,8 @@ from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node, in_order, substitute
 from xnnlower.backend.ir.kinds import FLOAT, MOVEMENT, Type, Virtual
 from xnnlower.backend.ir.layers import OUTPUT_TILE, behind, channel_scales, filter_of, is_widening
-from xnnlower.backend.ir.sizes import count_varying, example, example_shape
-from xnnlower.backend.passes.choose.candidates import BROKEN_BY_ALL, CANDIDATES, Arithmetic
+from xnnlower.backend.ir.sizes import example, example_shape
+from xnnlower.backend.passes.choose.candidates import BROKEN_BY_ALL, CANDIDATES, Arithmetic, slides_on_dynamic_axes
 from xnnlower.backend.passes.choose.stems import planes_of
 from xnnlower.serialization.graph import Op
 
@@ -62,7 +62,7 @@ def is_wrongly_chosen(node: Node) -> bool:
 
 def _has_candidates(node: Node) -> bool:
     if node.op is Op.Conv2d:
-        has_some = node.params.groups == 1 and not count_varying(node.source.shape[1:])
+        has_some = node.params.groups == 1
     else:
         has_some = node.op is Op.FullyConnected and example(node.shape[-1]) % OUTPUT_TILE != 0
     if has_some and filter_of(node).scales is not None:
@@ -110,6 +110,7 @@ class _Layer:
         marks = {
             "clamped": node.bounds,
             "shared": filter.shared,
+            "varying": slides_on_dynamic_axes(node),
             "dynamic": _origin(node).op is Virtual.DYNAMIC_QUANTIZE,
             f"{self.source_type.datatype.name} {self.result_type.datatype.name}": Arithmetic.of(node)
             is not Arithmetic.FLOAT,

@@ -13,7 +13,7 @@ from xnnlower.backend.builder.movement import runs_of
 from xnnlower.backend.builder.windows import Slide, slides_of
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.layers import filter_of, finished, with_bias_of
+from xnnlower.backend.ir.layers import filter_of, finished, sampled, with_bias_of
 from xnnlower.backend.ir.sizes import example
 from xnnlower.serialization.graph import Op
 
@@ -28,6 +28,18 @@ def as_one_product(layer: Node) -> Node | None:
         _row_windows(layer, spare=int(height.kernel > 1 and height.stride == 1)), height, example(layer.shape[1])
     )
     windows = nodes.concatenate([nodes.narrow(rows, 2, 0, layer.shape[2]) for rows in shifted], 3)
+    return whole_product(windows, layer, filter_of(layer).values)
+
+
+def as_product_of_samples(layer: Node) -> Node:
+    """The same for a dynamic height or width, where filters of one tap copy what slices cannot."""
+    windows = layer.source
+    for axis, slide in reversed(list(enumerate(slides_of(layer.params), 1))):
+        if slide != Slide():
+            starts = range(0, slide.span, slide.dilation)
+            last = slide.span - 1 - slide.after
+            taps = [sampled(windows, axis, start - slide.before, slide.stride, last - start) for start in starts]
+            windows = nodes.concatenate(taps, 3)
     return whole_product(windows, layer, filter_of(layer).values)
 
 

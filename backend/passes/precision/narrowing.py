@@ -14,7 +14,7 @@ from xnnlower.backend.ir.sizes import count_varying
 from xnnlower.backend.passes.rewriter import Readers, rule
 from xnnlower.serialization.graph import Datatype, Op, PerTensor
 
-CARRIERS = {*MOVEMENT, Op.MaxPooling2d}
+CARRIERS = MOVEMENT | {Op.MaxPooling2d}
 
 
 def _can_carry(node: Node, type: Type) -> bool:

@@ -55,6 +55,8 @@ def trace(path: str, data: str | None, name: str, arguments: list[Any], runs: in
 
 
 def _array(tensor: Logged, buffer: Path) -> np.ndarray:
+    if 0 in tensor.sizes:  # The runtime logs no place for it.
+        return np.empty(tensor.sizes, numpy_dtype(tensor.dtype))
     flat = np.fromfile(buffer, numpy_dtype(tensor.dtype), math.prod(tensor.sizes), offset=tensor.offset)
     return np.ndarray(tensor.sizes, flat.dtype, flat, strides=[step * flat.itemsize for step in tensor.strides])
 
