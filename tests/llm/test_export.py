@@ -122,6 +122,7 @@ def fails_past_its_positions(exported, xnnlower):
 def refuses_bad_prompts(exported, xnnlower):
     assert "has 200 tokens" in xnnlower("generate", exported.path, "x" * CONTEXT, "--raw").error
     assert "empty" in xnnlower("generate", exported.path, "", "--raw").error
+    assert "takes no images" in xnnlower("generate", exported.path, "x", "--image", "cat.png").error
     assert "temperature" in xnnlower("generate", exported.path, "x", "--temperature", 2).error
     assert "--tokenizer" in xnnlower("generate", shutil.copy(exported.path, "alone.pte"), "x").error
 

@@ -85,7 +85,7 @@ def test_a_vision_tower_is_named(tmp_path):
     config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
     notes = []
     loaded(tiny.save(tmp_path / "model", AutoModelForCausalLM.from_config(config)), notes)
-    assert notes == ["The file has the text decoder alone, without its vision tower."]
+    assert notes == ["The file has the model without its vision tower."]
 
 
 def test_what_cannot_fit_is_refused_from_its_configuration(tmp_path, monkeypatch):

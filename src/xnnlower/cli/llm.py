@@ -37,6 +37,7 @@ def add_commands(command: arguments.AddCommand) -> None:
     llm.add_argument("--calibration", metavar="FILE", help="text like the app's own (default: a built-in mix)")
     arguments.add_target(llm)
     llm.add_argument("--runtime", metavar="VERSION", help="the oldest ExecuTorch that must load the file")
+    llm.add_argument("--text-only", action="store_true", help="leave out the vision tower of a model that sees images")
     llm.add_argument(
         "--trust-remote-code", action="store_true", help="let the model run Python code that it comes with"
     )
@@ -45,6 +46,9 @@ def add_commands(command: arguments.AddCommand) -> None:
     generate = command("generate", "Answer a prompt with a language model's file, on ExecuTorch's LLM runner.")
     generate.add_argument("pte", metavar="PTE", help="a file from `xnnlower llm`")
     generate.add_argument("prompt", nargs="*", metavar="PROMPT", help="the turns of a chat (default: lines of stdin)")
+    generate.add_argument(
+        "--image", action="append", metavar="FILE", help="a picture for the first turn; may be repeated"
+    )
     generate.add_argument("--system", metavar="TEXT", help="a system message")
     generate.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     generate.add_argument("--max-tokens", type=arguments.count, metavar="N", help="the most new tokens (default: 256)")
@@ -75,6 +79,8 @@ def render_export(report: LlmExport, every_row: bool) -> Parts:
         f"Both pick the same token at {close.same_top_token:.0%} of {close.positions} positions.",
         "green",
     )
+    if seen := report.image_closeness:
+        yield text(f"It takes images. After a photograph, the divergence is {seen.divergence:.4f} nats.", "green")
 
 
 def _generate_aloud(console: Console | None, prompt: Sequence[str] = (), **options: Any) -> Generation:

@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
     GenerationConfig,
 )
 from transformers.utils import cached_file, find_adapter_config_file
@@ -24,6 +27,7 @@ from xnnlower.support.files import FilePath
 DEFAULT_CONTEXT = 2048
 _SHORTEST_CONTEXT = 8
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+_PROCESSORS = "preprocessor_config.json", "processor_config.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Pretrained:
     config: Any
     tokenizer: Any
     trust_remote_code: bool
+    sees: bool = False  # Whether it is loaded with its vision tower.
 
     @staticmethod
     def open(source: FilePath, trust_remote_code: bool) -> Pretrained:
@@ -41,11 +46,8 @@ class Pretrained:
             base = _base_of(name)
             owner = name if name == base or _file(name, "tokenizer_config.json") else base
         config = open_config(base, trust_remote_code)
-        is_decoder = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
-            config, "auto_map", ()
-        )
-        if config.is_encoder_decoder or not is_decoder:
-            raise ToolError(f"{name} can't be served: a {config.model_type} model is not a decoder of text alone")
+        if config.is_encoder_decoder or not (_has_text_class(config) or _has_image_class(config)):
+            raise ToolError(f"{name} can't be served: a {config.model_type} model is not a decoder of text")
         if getattr(config, "quantization_config", None):
             raise ToolError(f"{base} can't be served: it is quantized already; give the model that it was made from")
         tokenizer = open_tokenizer(owner, trust_remote_code)
@@ -63,24 +65,37 @@ class Pretrained:
         notes.append(f"The context is {longest} tokens, which is all that the model has positions for.")
         return int(longest)
 
+    def processor(self) -> Any:
+        """For its images, or None if it has none."""
+        owners = [name for name in (self.name, self.base) if any(_file(name, file) for file in _PROCESSORS)]
+        if not owners or not _has_image_class(self.config):
+            return None
+        with failing_as("its processor does not open"):
+            return AutoProcessor.from_pretrained(owners[0], trust_remote_code=self.trust_remote_code)
+
+    @property
+    def _kind(self) -> Any:
+        return AutoModelForCausalLM if _has_text_class(self.config) and not self.sees else AutoModelForImageTextToText
+
     def outline(self) -> Any:
         """The model with no weights, so nothing is downloaded yet."""
         with failing_as(f"can't build {self.name}"), torch.device("meta"):
             config = copy.deepcopy(self.config)
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
+            return self._kind.from_config(config, trust_remote_code=self.trust_remote_code)
 
     def load(self, scratch: Path, notes: list[str]) -> Any:
         """It reads its matrices from their files, and from some in `scratch`, for as long as it is used."""
         with failing_as(f"can't load the weights of {self.base}"):
-            model, unused = load_deferred(self.base, scratch, self.trust_remote_code)
+            model, unused = load_deferred(self._kind, self.base, scratch, self.trust_remote_code)
         if self.base != self.name:
             with failing_as(f"can't merge {self.name} into {self.base}"):
                 model = merge_adapter(model, self.name, scratch)
             notes.append(f"The adapter is merged into {self.base}.")
         configs = {name: getattr(self.config, name, None) for name in self.config.sub_configs}
         others = [name for name, each in configs.items() if each and each is not self.config.get_text_config()]
-        if parts := [f"its {name.removesuffix('_config')} tower" for name in others if name.endswith("_config")]:
-            notes.append(f"The file has the text decoder alone, without {' and '.join(parts)}.")
+        towers = [name.removesuffix("_config") for name in others if name.endswith("_config")]
+        if left_out := [f"its {name} tower" for name in towers if not (self.sees and name == "vision")]:
+            notes.append(f"The file has the model without {' and '.join(left_out)}.")
         elif unused:
             notes.append(f"The decoder has no use for {len(unused)} of the stored weights, such as {unused[0]}.")
         return model
@@ -99,6 +114,14 @@ class Pretrained:
             ids = getattr(owner, "eos_token_id", None)
             found.update([ids] if isinstance(ids, int) else ids or ())
         return sorted(found)
+
+
+def _has_text_class(config: Any) -> bool:
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+
+
+def _has_image_class(config: Any) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def _file(name: str, file: str) -> str | None:

@@ -12,7 +12,6 @@ import torch
 from accelerate.hooks import remove_hook_from_module  # type: ignore[import-untyped]
 from safetensors import safe_open
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
 
 from xnnlower.quantization.graph.deferred import Deferred, row_blocks
 from xnnlower.quantization.graph.stored import replace_tensors
@@ -21,13 +20,13 @@ from xnnlower.support.errors import ToolError
 _FEWEST_DEFERRED = 2**12  # Elements.
 
 
-def load_deferred(name: str, scratch: Path, trust_remote_code: bool) -> tuple[Any, list[str]]:
-    """The model, and the names of the stored weights that it has no use for.
+def load_deferred(kind: Any, name: str, scratch: Path, trust_remote_code: bool) -> tuple[Any, list[str]]:
+    """The model as an auto class of transformers builds it, and the names of the stored weights that it has no use for.
 
     What transformers must convert, such as experts that are stored one by one, it saves again in `scratch`.
     """
     with _without_offloading_notice():
-        both: Any = AutoModelForCausalLM.from_pretrained(
+        both: Any = kind.from_pretrained(
             name,
             dtype=torch.float32,
             device_map={"": "disk"},

@@ -61,9 +61,16 @@ class Reference:
 
     @staticmethod
     @torch.no_grad()
-    def of(module: fx.GraphModule, tokens: torch.Tensor, rows: list[int], columns: list[int]) -> Reference:
+    def of(
+        module: fx.GraphModule,
+        tokens: torch.Tensor,
+        rows: list[int],
+        columns: list[int],
+        unrounded: fx.GraphModule | None = None,
+    ) -> Reference:
+        """`unrounded` takes the module's place without rounding, if it holds results that differ then."""
         simulated = Simulation(module).run(*with_positions(tokens))[0, rows][:, columns]
-        exact = Simulation(module, rounds_inputs=False).run(*with_positions(tokens))[0, rows][:, columns]
+        exact = Simulation(unrounded or module, rounds_inputs=False).run(*with_positions(tokens))[0, rows][:, columns]
         return Reference(exact, _errors(simulated, exact))
 
     def disagreement(self, logits: torch.Tensor) -> str:

@@ -1,5 +1,6 @@
 """From exported programs to the bytes of a .pte."""
 
+import collections
 import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -101,11 +102,14 @@ def _written(
     passes_state = any(name.startswith(STATE_NAMES_METHOD) for name in edge.config_methods)
     borrowing = {name for name in edge.methods if borrowing_method(name) in edge.config_methods}
 
+    holders = collections.Counter(name for program in programs for name in program.graph_signature.buffers)
+    shares = any(holders[name] > 1 for name in state) and not borrowing
+
     def planning(method: str | None) -> MemoryPlanningPass:
         return MemoryPlanningPass(
             _with_results_apart if passes_state else None,
             alloc_graph_input=method not in borrowing,
-            share_mutable_buffers=len(programs) > 1 and bool(state) and not borrowing,
+            share_mutable_buffers=shares,
         )
 
     config = ExecutorchBackendConfig(
@@ -115,7 +119,7 @@ def _written(
     )
     with failing_as("ExecuTorch could not write the program"), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Mutation on a buffer")  # That it has no first value, which it gets next.
-        pte, data = serialized(edge.to_executorch(config), state, tags)
+        pte, data = serialized(edge.to_executorch(config), state, tags, shares)
     return share_constants_with_delegates(pte), data
 
 

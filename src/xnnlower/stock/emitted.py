@@ -21,12 +21,13 @@ _MOST_ZEROS_STORED = 4096  # Bytes. Clearing a buffer takes some room too.
 
 
 def serialized(
-    manager: ExecutorchProgramManager, state: Mapping[str, Tensor], tags: Mapping[bytes, str] | None
+    manager: ExecutorchProgramManager, state: Mapping[str, Tensor], tags: Mapping[bytes, str] | None, shares: bool
 ) -> tuple[bytes, dict[str, bytes]]:
     """The .pte, and the .ptd file of each tag.
 
     `state` has the first value of each buffer that a method writes. `tags` has the file of each constant outside the
     delegates that has one, by its bytes. Without it, all weights stay in the .pte, the delegates' tagged ones too.
+    `shares` is whether the methods were planned to have their buffers in the same memory.
     """
     program, named, store = manager.executorch_program, manager._named_data, NamedDataStore()
     for tag, entries in [(None, named.pte_data), *named.external_data.items()]:
@@ -36,7 +37,10 @@ def serialized(
         place_views(plan)
         _drop_unused_tensors(plan)
     _place_constants(program, tags or {}, store)
-    first_values = _initialize(program.execution_plan, state)
+    stored = {b"": 0}  # Loading copies these into the buffers. ExecuTorch itself would store them for each method.
+    for plans in [program.execution_plan] if shares else [[plan] for plan in program.execution_plan]:
+        _initialize(plans, state, stored)
+    first_values = list(map(schema.Buffer, stored))
     output = dataclasses.replace(manager._emitter_output, mutable_data=first_values if first_values[1:] else None)
     pte, data = serialize_for_executorch(
         output, ExecutorchBackendConfig(), FlatTensorSerializer(), store.get_named_data_store_output()
@@ -96,9 +100,8 @@ def _place_constants(program: schema.Program, tags: Mapping[bytes, str], store: 
     ]
 
 
-def _initialize(plans: list[schema.ExecutionPlan], state: Mapping[str, Tensor]) -> list[schema.Buffer]:
-    """Returns the bytes that loading copies into the buffers. ExecuTorch itself would store them for each method."""
-    stored = {b"": 0}
+def _initialize(plans: list[schema.ExecutionPlan], state: Mapping[str, Tensor], stored: dict[bytes, int]) -> None:
+    """For methods that have the same memory for their buffers."""
     zeros: dict[str, schema.Tensor] = {}
     with_zeros: dict[str, schema.ExecutionPlan] = {}
     for plan in plans:
@@ -118,7 +121,6 @@ def _initialize(plans: list[schema.ExecutionPlan], state: Mapping[str, Tensor]) 
         for plan in with_zeros.values():
             plan.non_const_buffer_sizes[arena] = end + _ALIGNMENT
             _clear_once(plan, list(zeros.values()), is_first_call)
-    return list(map(schema.Buffer, stored))
 
 
 def _clear_once(plan: schema.ExecutionPlan, buffers: list[schema.Tensor], is_first_call: schema.Tensor) -> None:

@@ -6,19 +6,25 @@ import functools
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from xnnlower.hub.decoders import sessions
-from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
+from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, Sight, tokenizer_folder
 from xnnlower.hub.dependencies import require_for_decoders
+from xnnlower.hub.tasks.forms import LARGEST_SIDE, SMALLEST_SIDE
 from xnnlower.hub.texts import opening_tokens
 from xnnlower.loading.pte_files import reading_files
+from xnnlower.serialization.program import Program
 from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.files import FilePath
+from xnnlower.support.images import read_photograph
 from xnnlower.support.report import Progress, Report, no_progress
 
 
@@ -45,6 +51,7 @@ def generate(
     pte: FilePath,
     prompt: str | Iterable[str],
     *,
+    image: FilePath | Sequence[FilePath] = (),
     system: str | None = None,
     raw: bool = False,
     max_tokens: int = 256,
@@ -57,32 +64,39 @@ def generate(
     """Answer the prompt, or with `raw` or no chat template, continue it. `on_text` gets the text as it comes.
 
     Several prompts are the turns of one chat. Each is asked for only when the one before it has been answered.
+    Images come before the first one's text.
     """
     if not 0 <= temperature <= 1:
         raise ToolError(f"ExecuTorch's runner takes a temperature from 0 to 1, not {temperature}")
     if max_tokens < 1:
         raise ToolError(f"max_tokens must be at least 1, not {max_tokens}")
     with reading_files():
-        model = LanguageModel.of(read_pte(pte))
+        model = LanguageModel.of(program := read_pte(pte))
     if model is None:
         raise ToolError(f"{pte} is not a language model for ExecuTorch's runner; `xnnlower llm` writes one")
     file = _tokenizer_file(tokenizer_folder(pte) if tokenizer is None else Path(tokenizer))
+    notes: list[str] = []
+    sight, frames = Sight.of(program), _frames(image, program, notes)
+    if frames:  # The multimodal runner stops at the end of the context.
+        model = dataclasses.replace(model, positions=model.context)
 
     with StockProcess(threads) as process:
         progress("Loading the model")
-        notes: list[str] = []
-        template = _Template(_open_tokenizer(file, notes), system, raw)
-        process.call("apply", sessions.open_chat, os.path.abspath(pte), os.path.abspath(file), model.end_tokens)
+        template = _Template(_open_tokenizer(file, notes), system, raw, sight)
+        files = os.path.abspath(pte), os.path.abspath(file)
+        process.call("apply", sessions.open_chat, *files, model.end_tokens, bool(frames))
         chat = functools.partial(process.call, "apply", sessions.in_chat)
         turns: list[Turn] = []
         position, unread = 0, ""
         for each in [prompt] if isinstance(prompt, str) else prompt:
-            text = unread + template.following(each) if turns else template.first(each)
-            given = chat("encode", text)
+            text = unread + template.following(each) if turns else template.first(each, len(frames))
+            given, asked = chat("encode", text), text
+            if sight and frames:
+                given, asked = _with_images(text, [] if turns else frames, sight, functools.partial(chat, "encode"))
             _check_prompt(given, position, model, file)
             position += len(given)
             most = min(max_tokens, model.context, model.positions - position)
-            chat("ask", text, most, temperature)
+            chat("ask", asked, most, temperature)
             pieces, answer = _answer(iter(functools.partial(chat, "next_piece"), None), model, on_text)
             position += len(pieces) - 1
             if pieces[0].token in model.end_tokens:
@@ -100,6 +114,32 @@ def generate(
     first, last = pieces[0].seconds, pieces[-1].seconds
     speed = (len(pieces) - 1) / (last - first) if len(pieces) > 1 else None
     return Generation(answer, turns[-1].tokens, len(given), len(given) / first, speed, turns, notes=notes)
+
+
+def _frames(images: FilePath | Sequence[FilePath], program: Program, notes: list[str]) -> list[np.ndarray]:
+    paths = [images] if isinstance(images, str | os.PathLike) else images
+    if paths and not Sight.of(program):
+        raise ToolError("this file takes no images; `xnnlower llm` says why when it leaves a vision tower out")
+    return [np.asarray(_fitted(read_photograph(Path(path), notes))) for path in paths]
+
+
+def _fitted(picture: Image.Image) -> Image.Image:
+    picture.thumbnail((LARGEST_SIDE, LARGEST_SIDE), Image.Resampling.LANCZOS)
+    return picture.resize((max(picture.width, SMALLEST_SIDE), max(picture.height, SMALLEST_SIDE)))
+
+
+def _with_images(
+    text: str, frames: list[np.ndarray], sight: Sight, encode: Callable[[str], list[int]]
+) -> tuple[list[int], Any]:
+    """The prompt's tokens, and its parts for the multimodal runner. A marker that the user typed stays text."""
+    texts, given, parts = text.split(sight.marker, len(frames)), list[int](), list[Any]()
+    for number, between in enumerate(texts):
+        has_image = number < len(frames)
+        tokens = encode(sight.closing * bool(number) + between + sight.opening * has_image)
+        parts += [tokens[start : start + sight.piece] for start in range(0, len(tokens), sight.piece)]
+        parts += frames[number : number + 1]
+        given += tokens + [sight.token] * sight.length * has_image
+    return given, parts
 
 
 def _answer(
@@ -148,17 +188,19 @@ def _open_tokenizer(file: Path, notes: list[str]) -> Any:
 class _Template:
     """The text that an app gives the runner for each turn."""
 
-    def __init__(self, tokenizer: Any, system: str | None, raw: bool) -> None:
+    def __init__(self, tokenizer: Any, system: str | None, raw: bool, sight: Sight | None) -> None:
+        self._sight = sight
         self._tokenizer, self._is_chat = tokenizer, bool(tokenizer.chat_template) and not raw
         if system is not None and not self._is_chat:
             reason = "--raw omits it" if raw else "there is none"
             raise ToolError(f"a system message needs a chat template, and {reason}")
         self._opening = [] if system is None else [("system", system)]
 
-    def first(self, prompt: str) -> str:
+    def first(self, prompt: str, images: int) -> str:
         if self._is_chat:
-            return self._rendered([("user", prompt)])
-        return "".join(self._tokenizer.convert_ids_to_tokens(opening_tokens(self._tokenizer))) + prompt
+            return self._rendered([("user", prompt)], images)
+        markers = self._sight.marker * images if self._sight else ""
+        return "".join(self._tokenizer.convert_ids_to_tokens(opening_tokens(self._tokenizer))) + markers + prompt
 
     def following(self, prompt: str) -> str:
         """All that comes after an answer's own text. A template may trim or rewrite a real answer, so none is used."""
@@ -170,8 +212,11 @@ class _Template:
             raise ToolError("the chat template leaves out earlier answers, so a chat can have only one turn")
         return rest
 
-    def _rendered(self, messages: list[tuple[str, str]]) -> str:
-        chat = [{"role": role, "content": content} for role, content in self._opening + messages]
+    def _rendered(self, messages: list[tuple[str, str]], images: int = 0) -> str:
+        chat: list[dict[str, Any]] = [{"role": role, "content": text} for role, text in self._opening + messages]
+        for message in chat if self._sight else ():
+            pictures = [{"type": "image"}] * images * (message is chat[-1])
+            message["content"] = [*pictures, {"type": "text", "text": message["content"]}]
         with failing_as("the chat template refuses the prompt"):
             return str(self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
 

@@ -34,6 +34,7 @@ class LlmExport(Report):
     requirements: Requirements
     layers: list[Layer]  # Empty in float32.
     closeness: Closeness  # To the original in float32, on text that calibration did not see.
+    image_closeness: Closeness | None = None  # The same after a photograph, if the file takes images.
 
 
 def llm(
@@ -45,6 +46,7 @@ def llm(
     calibration: FilePath | None = None,
     target: str = "any",
     runtime: str | None = None,
+    text_only: bool = False,
     trust_remote_code: bool = False,
     progress: Progress = no_progress,
 ) -> LlmExport:
@@ -72,7 +74,9 @@ def llm(
         from xnnlower.hub.pretrained import Pretrained
 
         pretrained, draft = Pretrained.open(model, trust_remote_code), Path(drafts, "model.pte").absolute()
-        recipe = Recipe(pretrained.context(context, notes), _BITS[quantize], calibration, partitioner, goal, journal)
+        recipe = Recipe(
+            pretrained.context(context, notes), _BITS[quantize], calibration, partitioner, goal, text_only, journal
+        )
         result = export(pretrained, recipe, draft, process, notes, progress)
         shutil.rmtree(journal, ignore_errors=True)
         if result.disagreement:
@@ -91,6 +95,7 @@ def llm(
         requirements=requirements_of(program),
         layers=result.layers,
         closeness=result.closeness,
+        image_closeness=result.image_closeness,
         notes=notes,
         warnings=_warnings(result.closeness, result.layers, goal),
     )

@@ -1,7 +1,7 @@
 """Takes the place of a model's attention, through transformers' interfaces, so that a trace has one node for it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,14 +20,19 @@ def attend(
     window: int,
     cap: float,
     sinks: torch.Tensor | None,
+    together: Sequence[int] | None = None,
 ) -> torch.Tensor:
     """Each query sees the `window` keys up to its own, or all of them for 0.
 
     The operands and the result are [1, heads, positions, width]. Scores are bent to stay below a `cap` that is not 0.
-    `sinks` has one more score for each head, whose value is zero.
+    `sinks` has one more score for each head, whose value is zero. The positions `together`, an image's, also see
+    those of them that come later.
     """
     positions = torch.arange(key.shape[2])
     visible = _band(positions[:, None], positions, window)
+    if together:
+        block = slice(together[0], together[-1] + 1)
+        visible[block, block] |= positions[block, None] < positions[block]
     if not cap and sinks is None:
         return functional.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))

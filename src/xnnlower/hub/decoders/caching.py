@@ -20,10 +20,12 @@ from xnnlower.hub.decoders.vocabulary import all_below
 from xnnlower.quantization.graph.stored import add_buffer, call_like, operands
 
 
-def add_caches(module: fx.GraphModule, form: LanguageModel) -> None:
+def add_caches(module: fx.GraphModule, form: LanguageModel, method: str, is_image: fx.Node | None = None) -> None:
+    """Each `method` has state of its own. `is_image` gives 1 for a call whose positions all see each other."""
     graph = module.graph
     tokens, first_position = graph.find_nodes(op="placeholder")
     fuse_steps(module)
+    graph.eliminate_dead_code(lambda node: node is is_image or node.is_impure())
     at_last_position = keep_last_position(module, tokens.meta["val"].shape[1])
 
     readers = list(first_position.users)
@@ -32,7 +34,7 @@ def add_caches(module: fx.GraphModule, form: LanguageModel) -> None:
     for reader in readers:
         reader.replace_input_with(first_position, positions)
 
-    step = _Step(module, form, first_position, positions)
+    step = _Step(module, form, method, first_position, positions, is_image)
     for node in stateful_nodes(module):
         with graph.inserting_before(node):
             if node.target is attend:
@@ -51,8 +53,10 @@ def _positions(tokens: torch.Tensor, first_position: torch.Tensor, limit: int) -
 class _Step:
     module: fx.GraphModule
     form: LanguageModel
+    method: str
     first_position: fx.Node
     positions: fx.Node
+    is_image: fx.Node | None
     made: dict[object, fx.Node] = dataclasses.field(default_factory=dict)
 
     def cache_keys(self, node: fx.Node, is_last_position: bool) -> None:
@@ -62,12 +66,12 @@ class _Step:
         slots = self._once(key_cache.slots, self.positions, ring.kept, ring.size, heads)
         spans = self._once(key_cache.last_seen, self.positions, count, *dataclasses.astuple(ring))
         queried = self._once(torch.slice_copy, self.positions, 1, -1) if is_last_position else self.positions
-        mask = self._once(key_cache.mask, queried, spans, _shape(node)[1] // heads)
+        mask = self._once(key_cache.mask, queried, spans, _shape(node)[1] // heads, self.is_image)
 
         def cached(new: fx.Node, part: str) -> fx.Node:
             if (place := (new, ring)) not in self.made:  # Layers may share their keys and values.
                 empty = torch.zeros(1, heads * ring.size, 1, _shape(new)[3])
-                cache = add_buffer(self.module, f"{node.name}_{part}_cache", empty)
+                cache = add_buffer(self.module, f"{self.method}_{node.name}_{part}s", empty)
                 self.made[place] = call_like(node, key_cache.written, cache, new, slots, count)
             return self.made[place]
 
@@ -81,7 +85,7 @@ class _Step:
         else:
             (_, heads, _, keys), values = _shape(operands(node)[1]), _shape(node)[3]
             node.target, elements = states.recur_from_state, heads * keys * values
-        state = add_buffer(self.module, f"{node.name}_state", states.empty_state(elements))
+        state = add_buffer(self.module, f"{self.method}_{node.name}", states.empty_state(elements))
         node.args = *node.args, state, self._once(states.state_row, self.first_position)
 
     def _once(self, function: Callable[..., Any], *arguments: Any) -> fx.Node:

@@ -1,7 +1,10 @@
 """The whole way on one screen: trace, quantize, lower, run and judge."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
@@ -9,12 +12,16 @@ from torch import fx
 from xnnlower.backend.target import Target
 from xnnlower.hub import texts
 from xnnlower.hub.decoders import sessions
+from xnnlower.hub.decoders.embeddings import mark_embeddings, sees_in_blocks
 from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
 from xnnlower.hub.decoders.lowering import lower_decoder
 from xnnlower.hub.decoders.recurrences import recur
 from xnnlower.hub.decoders.resources import check_resources
+from xnnlower.hub.decoders.seeing import Eyes, ImageTrial
 from xnnlower.hub.decoders.tracing import stateful_nodes, trace
+from xnnlower.hub.decoders.vision import Viewing, trace_vision
 from xnnlower.hub.decoders.vocabulary import fit_vocabulary
+from xnnlower.hub.dependencies import require_for_tasks
 from xnnlower.hub.pretrained import Pretrained
 from xnnlower.hub.tokenizers import save_tokenizer
 from xnnlower.judging.logits import Closeness, Reference, piece_ends, sampled_surprise, with_positions
@@ -43,6 +50,7 @@ class Recipe:
     calibration: FilePath | None
     partitioner: XnnpackPartitioner
     target: Target
+    text_only: bool
     journal: Path  # A folder for the rounded layers, from which an export that was interrupted goes on.
 
 
@@ -51,6 +59,7 @@ class Exported:
     form: LanguageModel
     layers: list[Layer]
     closeness: Closeness
+    image_closeness: Closeness | None
     disagreement: str  # How the file differs from what its own weights should give, if it does.
 
 
@@ -61,6 +70,8 @@ def export(
     tokenizer, context = pretrained.tokenizer, recipe.context
     samples = texts.calibration_samples(tokenizer, recipe.calibration, context, notes) if recipe.bits else []
     held_out = texts.held_out_sample(tokenizer, context)
+    viewing = None if recipe.text_only else _viewing(pretrained, context, notes)
+    pretrained = dataclasses.replace(pretrained, sees=viewing is not None)
     progress(check_resources(pretrained, recipe.bits, sum(map(torch.numel, samples)), path.parent))
     ids = save_tokenizer(tokenizer, tokenizer_folder(path), process, notes)
 
@@ -68,8 +79,7 @@ def export(
     progress("Tracing")
     try:
         _check_vocabulary([held_out, *samples], model.get_input_embeddings().num_embeddings)
-        module, logits, positions = trace(model, context, held_out)
-        _check_runtime(module, recipe.target)
+        module, logits, positions, eyes = _trace(model, recipe, held_out, viewing, notes)
     except ToolError as reason:
         raise ToolError(f"{pretrained.name} can't be served: {reason}") from reason
     # Where a chunk is as long as the context, the runner ends a chat there.
@@ -87,11 +97,12 @@ def export(
     if recipe.bits:
         inputs = _JOURNAL_VERSION, pretrained.version(), module.code, recipe.bits, [each.tolist() for each in samples]
         layers = _quantize(module, samples, recipe.bits, Journal(recipe.journal, inputs), progress)
+        layers += eyes.quantize(progress) if eyes else []
     progress("Computing the reference")
-    reference = Reference.of(module, held_out, rows, usable)
+    reference, trial = Reference.of(module, held_out, rows, usable), eyes and ImageTrial.of(module, eyes, usable)
     fit_vocabulary(module, form, width, usable)
     with replacing(path) as file:
-        file.writelines(lower_decoder(module, form, recipe.partitioner, progress))
+        file.writelines(lower_decoder(module, form, recipe.partitioner, progress, eyes))
     del module
 
     progress("Checking on ExecuTorch's runtime")
@@ -100,7 +111,45 @@ def export(
     fault = reference.disagreement(got) or process.call(
         "apply", sessions.fault_in_runner, str(path), tokenizer_file, form
     )
-    return Exported(form, layers, Closeness.of(got, original), fault)
+    image_closeness, image_fault = trial.result(path, form, process) if trial else (None, "")
+    return Exported(form, layers, Closeness.of(got, original), image_closeness, fault or image_fault)
+
+
+def _viewing(pretrained: Pretrained, context: int, notes: list[str]) -> Viewing | None:
+    with _noting_blindness(notes):
+        if processor := pretrained.processor():
+            require_for_tasks("skimage")
+            viewing = Viewing.of(processor, getattr(pretrained.config, "image_token_id", -1), context)
+            pretrained.tokenizer.chat_template = processor.chat_template
+            return viewing
+    return None
+
+
+def _trace(
+    model: Any, recipe: Recipe, held_out: torch.Tensor, viewing: Viewing | None, notes: list[str]
+) -> tuple[fx.GraphModule, torch.Tensor, int, Eyes | None]:
+    """A model whose way with images can't be served is still served for text."""
+    seen = None
+    with _noting_blindness(notes):
+        if viewing:
+            seen = trace_vision(model, viewing)
+            mark_embeddings(model)
+    module, logits, positions = trace(model, recipe.context, held_out)
+    _check_runtime(module, recipe.target)
+    with _noting_blindness(notes):
+        if viewing and seen:
+            tower, features, answer = seen
+            is_block = sees_in_blocks(module, viewing.inputs["input_ids"], features, viewing.places, answer)
+            return module, logits, positions, Eyes(viewing, tower, features.shape[-1], is_block, answer)
+    return module, logits, positions, None
+
+
+@contextlib.contextmanager
+def _noting_blindness(notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except ToolError as reason:
+        notes.append(f"The vision tower is left out, so the file takes no images: {reason}.")
 
 
 def _check_vocabulary(samples: list[torch.Tensor], vocabulary: int) -> None:

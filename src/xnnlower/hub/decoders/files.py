@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from xnnlower.serialization.program import Program, Tensor
 from xnnlower.support.files import FilePath
 
 TOKENIZER_FILE = "tokenizer.json"
+# The methods that the multimodal runner calls.
+EMBEDDING, VISION, DECODER = "token_embedding", "vision_encoder", "text_decoder"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +26,7 @@ class LanguageModel:
     @staticmethod
     def of(program: Program) -> LanguageModel | None:
         """None unless the program has the runner's form, whoever exported it."""
-
-        def constants(name: str) -> list[Any]:
-            method = program.methods.get(name)
-            return [method.values[index] for index in method.outputs] if method else []
-
+        constants = functools.partial(_constants, program)
         forward, chunk = program.methods.get("forward"), constants("get_max_seq_len")
         if forward is None or not chunk or len(forward.inputs) != 2 or len(forward.outputs) != 1:
             return None
@@ -62,3 +61,28 @@ def tokenizer_folder(pte: FilePath) -> Path:
 def token_ids(stored: dict[str, Any]) -> dict[str, int]:
     """By name, from the contents of a tokenizer.json."""
     return stored["model"]["vocab"] | {token["content"]: token["id"] for token in stored["added_tokens"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Sight:
+    """How an image enters a prompt, in a file that also has the methods of ExecuTorch's multimodal runner."""
+
+    marker: str  # Where the chat template has this, the runner gets the opening, the image and the closing.
+    opening: str
+    closing: str
+    token: int  # What stands for each of an image's positions among a prompt's tokens.
+    length: int  # Those positions.
+    piece: int  # The most tokens of one input. The runner does not cut a longer one into chunks.
+
+    @staticmethod
+    def of(program: Program) -> Sight | None:
+        found = [_constants(program, f"get_image_{field.name}") for field in dataclasses.fields(Sight)]
+        return Sight(*(values[0] for values in found)) if all(found) else None
+
+    def constant_methods(self) -> dict[str, Any]:
+        return {f"get_image_{name}": value for name, value in vars(self).items()}
+
+
+def _constants(program: Program, name: str) -> list[Any]:
+    method = program.methods.get(name)
+    return [method.values[index] for index in method.outputs] if method else []

@@ -31,7 +31,6 @@ def fuse_steps(module: fx.GraphModule) -> None:
                     signed_sines[key] = call_like(node, _first_half_negated, sines)
                 signed_sines[key].meta["val"] = value_of(sines)
             node.target, node.args = ROTATED, (x, cosines, signed_sines[key])
-    module.graph.eliminate_dead_code()
 
 
 def _first_half_negated(sines: torch.Tensor) -> torch.Tensor:

@@ -65,10 +65,11 @@ def last_seen(positions: torch.Tensor, count: int, kept: int, recent: int, windo
     return torch.stack([held, held + torch.where(is_kept, (window or 2**30) - 1, recent - 1)]).float()
 
 
-def mask(positions: torch.Tensor, spans: torch.Tensor, group: int) -> torch.Tensor:
-    """With a row for each token and each of a `group` of heads."""
+def mask(positions: torch.Tensor, spans: torch.Tensor, group: int, is_image: torch.Tensor | None) -> torch.Tensor:
+    """With a row for each token and each of a `group` of heads. Where `is_image` is 1, they also see the later ones."""
     rows = positions.float().T.expand(-1, group).reshape(-1, 1)
-    return torch.maximum(spans[:1] - rows, rows - spans[1:]).clamp(0, 1) * _HIDDEN
+    furthest = rows if is_image is None else torch.maximum(rows, positions[:, -1:].float() * is_image)
+    return torch.maximum(spans[:1] - furthest, rows - spans[1:]).clamp(0, 1) * _HIDDEN
 
 
 def written(cache: torch.Tensor, new: torch.Tensor, slots: torch.Tensor, count: int) -> list[torch.Tensor]:

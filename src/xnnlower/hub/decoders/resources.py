@@ -23,7 +23,8 @@ _PRODUCTS_FOR_A_TOKEN = 2.0  # For each weight: the layers themselves, and their
 def check_resources(pretrained: Pretrained, bits: int | None, calibration_tokens: int, folder: Path) -> str:
     """Refuse what cannot fit. Otherwise, a sentence on what it takes."""
     model = pretrained.outline()
-    tensors = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    parts = [model] if pretrained.sees else [model.get_decoder(), model.get_output_embeddings()]
+    tensors = {tensor for part in parts for tensor in part.parameters()}
     weights = sum(map(torch.numel, tensors))
     memory = _LIBRARIES + _MEMORY[bits] * weights
     # Adapted layers and experts are saved again in float32.

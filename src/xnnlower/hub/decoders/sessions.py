@@ -14,10 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, token_ids
+from xnnlower.hub.decoders.files import DECODER, EMBEDDING, TOKENIZER_FILE, VISION, LanguageModel, token_ids
 from xnnlower.hub.dependencies import require_attention_kernels
 from xnnlower.runtime.timing import seconds_taken
 from xnnlower.stock import runtime as stock_runtime
+
+# A prompt for the multimodal runner: runs of tokens, and frames of uint8[height, width, 3].
+Parts = Sequence[list[int] | np.ndarray]
 
 
 class Session:
@@ -90,8 +93,8 @@ class Piece:
 class Chat:
     """One runner, which gets turn after turn as on an app's screen."""
 
-    def __init__(self, path: str, tokenizer_file: str, end_tokens: Sequence[int]) -> None:
-        from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+    def __init__(self, path: str, tokenizer_file: str, end_tokens: Sequence[int], sees: bool = False) -> None:
+        from executorch.extension.llm.runner import GenerationConfig, MultimodalRunner, TextLLMRunner
 
         require_attention_kernels()
         stored = json.loads(Path(tokenizer_file).read_bytes())
@@ -100,9 +103,11 @@ class Chat:
         with tempfile.TemporaryDirectory(prefix="xnnlower-") as folder:
             copy = Path(folder, TOKENIZER_FILE)
             copy.write_text(json.dumps(stored | {"decoder": None}))
-            self._runner = TextLLMRunner(path, str(copy))
+            self._runner = (MultimodalRunner if sees else TextLLMRunner)(path, str(copy))
         # Loads the weights, which would otherwise count as the prompt's time.
-        self._runner.generate("a", GenerationConfig(echo=False, max_new_tokens=1))
+        self._runner.generate(
+            _for_runner([self.encode("a")] if sees else "a"), GenerationConfig(echo=False, max_new_tokens=1)
+        )
         self._runner.reset()
         # What the runner's thread has made and the caller has not fetched. A turn ends in None, or what went wrong.
         self._pieces: queue.Queue[Piece | Exception | None] = queue.Queue()
@@ -110,7 +115,7 @@ class Chat:
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text)
 
-    def ask(self, prompt: str, most_tokens: int, temperature: float) -> None:
+    def ask(self, prompt: str | Parts, most_tokens: int, temperature: float) -> None:
         threading.Thread(target=self._answer, args=(prompt, most_tokens, temperature), daemon=True).start()
 
     def next_piece(self) -> Piece | None:
@@ -119,7 +124,7 @@ class Chat:
             raise piece
         return piece
 
-    def _answer(self, prompt: str, most_tokens: int, temperature: float) -> None:
+    def _answer(self, prompt: str | Parts, most_tokens: int, temperature: float) -> None:
         from executorch.extension.llm.runner import GenerationConfig
 
         def take(name: str) -> None:
@@ -128,15 +133,43 @@ class Chat:
             if tokens[0] in self._end_tokens:  # The runner overlooks an end that comes first. It stops one token later.
                 self._runner.stop()
 
-        torch.set_num_threads(1)  # Attention calls torch's BLAS, which would start threads of its own in this new one.
+        torch.set_num_threads(1)  # ExecuTorch's attention calls torch's BLAS, which would start threads of its own.
         tokens: list[int] = []
         config = GenerationConfig(echo=False, max_new_tokens=most_tokens, temperature=temperature)
         start = time.perf_counter()
         try:
-            self._runner.generate(prompt, config, take)
+            self._runner.generate(_for_runner(prompt), config, take)
             self._pieces.put(None)
         except Exception as error:
             self._pieces.put(error)
+
+
+def _planes(frame: np.ndarray) -> torch.Tensor:
+    return torch.tensor(frame).permute(2, 0, 1).contiguous()[None]
+
+
+def _for_runner(prompt: str | Parts) -> Any:
+    from executorch.extension.llm.runner import make_image_input, make_token_input
+
+    if isinstance(prompt, str):
+        return prompt
+    return [make_token_input(part) if isinstance(part, list) else make_image_input(_planes(part)) for part in prompt]
+
+
+def try_image(path: str, tokenizer_file: str, form: LanguageModel, parts: Parts) -> tuple[np.ndarray, int]:
+    """The logits after each part, and the token that the multimodal runner picks after them all."""
+    require_attention_kernels()
+    module, position, logits = stock_runtime.load_module(path), 0, []
+    for part in parts:
+        method, given = (EMBEDDING, torch.tensor([part])) if isinstance(part, list) else (VISION, _planes(part))
+        (embeddings,) = module.run_method(method, [given])
+        logits.append(module.run_method(DECODER, [embeddings, torch.tensor([position])])[0].flatten().numpy())
+        position += embeddings.shape[1]
+    del module
+    chat = Chat(path, tokenizer_file, form.end_tokens, sees=True)
+    chat.ask(parts, 1, 0.0)
+    first, *_ = iter(chat.next_piece, None)
+    return np.stack(logits), first.token
 
 
 _chat: Chat

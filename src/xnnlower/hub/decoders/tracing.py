@@ -6,21 +6,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from xnnlower.hub.decoders import opaque
 from xnnlower.hub.decoders.attention import attend, use_opaque_attention
 from xnnlower.hub.decoders.experts import use_opaque_experts
+from xnnlower.hub.decoders.graphs import plain_graph
 from xnnlower.hub.decoders.recurrences import preceded, recur, use_opaque_recurrences
-from xnnlower.quantization.graph.deferred import Deferred
-from xnnlower.quantization.graph.stored import drop_unused_tensors, replace_tensors
-from xnnlower.quantization.graph.tidying import spell_products_as_linears
 from xnnlower.support.errors import ToolError, failing_as
-
-aten = torch.ops.aten
 
 _PROBE_LENGTH = 7
 _PROBE_TOLERANCE = 1e-3  # Of the largest logit.
-_CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default)
-_VIEWS = (aten.slice.Tensor, aten.unsqueeze.default, aten.contiguous.default)
 
 
 class _Logits(torch.nn.Module):
@@ -58,37 +51,19 @@ def trace(model: Any, context: int, text: torch.Tensor) -> tuple[fx.GraphModule,
         use_opaque_experts(model)
         use_opaque_recurrences(model)
         _fix_rotary_frequencies(model)
-        right = list(itertools.takewhile(lambda end: _agree(logits(*probes[end]), expected[end]), probes))
+        right = list(itertools.takewhile(lambda end: agree(logits(*probes[end]), expected[end]), probes))
     if not right:
         raise ToolError(
             f"with plain attention and fixed rotary frequencies, its logits at position {context - 1} are not its "
             "own. If it rescales positions for long texts, choose a shorter --context"
         )
     with failing_as("torch.export can't trace it"):
-        module = _exported(logits, probe)
-    _tidy(module)
+        lengths = {1: torch.export.Dim.DYNAMIC}
+        module = plain_graph(logits, probe, (lengths, lengths))
     with failing_as("it can't take one token at a time"):
-        if not stateful_nodes(module) or not _agree(_last_token_apart(module, *probe), expected[context][:, -1:]):
+        if not stateful_nodes(module) or not agree(_last_token_apart(module, *probe), expected[context][:, -1:]):
             raise ToolError("it keeps state other than keys and values, short convolutions, delta rules and Mamba's")
     return module, original, right[-1]
-
-
-def _exported(logits: torch.nn.Module, probe: tuple[torch.Tensor, torch.Tensor]) -> fx.GraphModule:
-    """torch.export would look inside a deferred weight, so it sees one element in its place."""
-    deferred: dict[int, torch.Tensor] = {}
-
-    def stand_in(weight: torch.Tensor) -> torch.Tensor:
-        if not isinstance(weight, Deferred):
-            return weight
-        element = torch.nn.Parameter(torch.empty(1).expand(weight.shape), requires_grad=False)
-        deferred[element.data_ptr()] = weight
-        return element
-
-    replace_tensors(logits, stand_in)
-    lengths = {1: torch.export.Dim.DYNAMIC}
-    module = _plain_module(torch.export.export(logits, probe, dynamic_shapes=(lengths, lengths)))
-    replace_tensors(module, lambda weight: deferred.get(weight.data_ptr(), weight))
-    return module
 
 
 def _lengths(config: Any, context: int) -> list[int]:
@@ -103,7 +78,7 @@ def stateful_nodes(module: fx.GraphModule) -> list[fx.Node]:
     return [node for node in module.graph.nodes if node.target in (attend, preceded, recur)]
 
 
-def _agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
+def agree(got: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool((got - expected).abs().max() <= _PROBE_TOLERANCE * expected.abs().max())
 
 
@@ -113,47 +88,6 @@ def _fix_rotary_frequencies(model: Any) -> None:
         kind = getattr(module, "rope_type", None)
         if kind is not None and list(module.buffers(recurse=False)):
             module.rope_type = dict.fromkeys(kind, "default") if isinstance(kind, dict) else "default"
-
-
-def _plain_module(program: torch.export.ExportedProgram) -> fx.GraphModule:
-    """Without the checks on its inputs, which would refuse one token now and one position later."""
-    checked, graph = program.module(check_guards=False), fx.Graph()
-    outputs: Any = graph.graph_copy(checked.graph, {})
-    graph.output(outputs[0])
-    return fx.GraphModule(checked, graph)
-
-
-def _tidy(module: fx.GraphModule) -> None:
-    """Drop the nodes that do nothing, since each costs time in every later step."""
-    graph = module.graph
-    for node in list(graph.nodes):
-        if node.target in opaque.FUNCTIONS:
-            with graph.inserting_before(node):
-                call = graph.call_function(opaque.FUNCTIONS[node.target], node.args)
-            node.replace_all_uses_with(call, propagate_meta=True)
-        elif _is_identity(node):
-            node.replace_all_uses_with(node.args[0])
-        elif node.target not in (aten._assert_tensor_metadata.default, aten._assert_scalar.default):
-            continue
-        graph.erase_node(node)
-    spell_products_as_linears(module)
-    drop_unused_tensors(module)
-    module.recompile()
-
-
-def _is_all_ones(node: Any) -> bool:
-    """Recurrent layers multiply by the mask of a batch's padding, and there is none."""
-    while getattr(node, "target", None) in _VIEWS:
-        node = node.args[0]
-    return getattr(node, "target", None) is aten.ones_like.default
-
-
-def _is_identity(node: fx.Node) -> bool:
-    if node.target is aten.mul.Tensor and _is_all_ones(node.args[1]):
-        return str(node.meta["val"].shape) == str(node.all_input_nodes[0].meta["val"].shape)
-    if node.target in _CASTS:
-        return node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype
-    return node.target is aten.alias.default or (node.target is aten.dropout.default and not node.args[2])
 
 
 def _last_token_apart(module: fx.GraphModule, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from xnnlower.support.errors import ToolError
 
 # The names that ExecuTorch's speech runner calls. A file for any other task has `forward` alone.
 ENCODER, DECODER = "encoder", "text_decoder"
+SMALLEST_SIDE, LARGEST_SIDE = 16, 2048  # Of a frame that a file takes.
 
 
 class Medium(enum.StrEnum):

@@ -71,11 +71,23 @@ class Resizer(nn.Module):
 
     def forward(self, frame: torch.Tensor) -> dict[str, torch.Tensor]:
         """The network's arguments, by transformers' names."""
-        recipe, (height, width, _) = self.recipe, frame.shape
-        resized = self._resized(*(torch.scalar_tensor(size, dtype=torch.int64)[None] for size in (height, width)))
-        rows, columns = map(self._weights, (height, width), resized, recipe.size)
+        height, width, _ = frame.shape
+        resized, rows, columns = self._matrices(height, width)
         lines = (rows @ frame.flatten(1).float()).unflatten(1, (width, 3))
-        levels = (lines.permute(2, 0, 1).contiguous() @ columns.T).clamp(0, 255)
+        return self._arguments(lines.permute(2, 0, 1).contiguous() @ columns.T, resized)
+
+    def from_planes(self, frame: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The same for a frame that has its channels first."""
+        resized, rows, columns = self._matrices(*frame.shape[1:])
+        return self._arguments(rows @ frame.float() @ columns.T, resized)
+
+    def _matrices(self, height: int, width: int) -> tuple[list[torch.Tensor], torch.Tensor, torch.Tensor]:
+        resized = self._resized(*(torch.scalar_tensor(size, dtype=torch.int64)[None] for size in (height, width)))
+        rows, columns = map(self._weights, (height, width), resized, self.recipe.size)
+        return resized, rows, columns
+
+    def _arguments(self, levels: torch.Tensor, resized: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        recipe, levels = self.recipe, levels.clamp(0, 255)
         if recipe.channels != [0, 1, 2]:
             levels = levels[recipe.channels]
         pixels = levels * self.scales + self.offsets

@@ -10,14 +10,13 @@ from torch import nn
 from torch.nn import functional
 
 from xnnlower.hub.tasks import probing, references
-from xnnlower.hub.tasks.forms import Form, Task
+from xnnlower.hub.tasks.forms import LARGEST_SIDE, SMALLEST_SIDE, Form, Task
 from xnnlower.hub.tasks.resizing import Fit, Resizer
 from xnnlower.hub.tasks.scores import scores_of
 from xnnlower.hub.tasks.sources import Source, Wishes
 from xnnlower.hub.tasks.wrapped import Function, Method, Wrapped, varying_axes
 from xnnlower.support.errors import ToolError, failing_as
 
-_SMALLEST_SIDE, _LARGEST_SIDE = 16, 2048
 _USUAL_FRAME = 480, 640
 
 # From the network's outputs, its configuration, the frame and the network's pixels to the file's results.
@@ -82,7 +81,7 @@ def wrap(task: Task, auto_class: Any, source: Source, wishes: Wishes) -> Wrapped
             f"The network takes {recipe.size[1]}x{recipe.size[0]} pixels, as for a frame of 4:3. A frame of other "
             f"proportions is {'padded' if is_contained else 'stretched'} to that. --frame makes a file for your camera."
         )
-    least, most = ([*(fixed or (side, side)), 3] for side in (_SMALLEST_SIDE, _LARGEST_SIDE))
+    least, most = ([*(fixed or (side, side)), 3] for side in (SMALLEST_SIDE, LARGEST_SIDE))
     form = Form(task, least, most, [] if task is Task.DEPTH else source.labels, best_frame=list(fixed or best or ()))
     method = Method(_OnAFrame(Resizer(recipe), model, _DECODINGS[task]), (varying_axes(form),))
     return Wrapped(form, model, {"forward": method}, references.on_frames(form, model, processor), notes=notes)
