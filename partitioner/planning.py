@@ -11,8 +11,9 @@ from torch.export import ExportedProgram
 from xnnlower.backend.context import Context
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.frontend.checks import check
+from xnnlower.backend.operators.decoders import SCALED
 from xnnlower.backend.reading.bodies import DELEGABLE, all_nodes, bodies_of
-from xnnlower.backend.reading.calls import is_item, is_within, item_of, module_of, tensors_of
+from xnnlower.backend.reading.calls import is_item, is_within, item_of, module_of, target_of, tensors_of
 from xnnlower.backend.reading.constants import Constants
 from xnnlower.partitioner import cutting, grouping
 from xnnlower.partitioner.branch_order import bears_reordering
@@ -42,7 +43,8 @@ class Policy:
 
     def constants(self, program: ExportedProgram) -> Constants:
         weights = float_linear_weights(program.graph.nodes) if self.run_time_linear_weights else set()
-        return Constants(program, weights | shared_state(program))
+        factors = {node.all_input_nodes[1] for node in program.graph.nodes if target_of(node) is SCALED}
+        return Constants(program, weights | factors | shared_state(program))
 
     def objection(self, node: fx.Node, constants: Constants) -> Unsupported | None:
         def run(node: fx.Node) -> None:

@@ -11,8 +11,9 @@ import torch
 from torch._ops import OpOverload
 
 from xnnlower.backend.builder import products
-from xnnlower.backend.builder.elementwise import add, affine, as_tensor, clamp, divide, multiply, unary
+from xnnlower.backend.builder.elementwise import add, affine, clamp, divide, multiply, unary
 from xnnlower.backend.builder.movement import concatenate, narrow, static
+from xnnlower.backend.builder.reductions import mean_square
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.operators.registry import Trait, lowers
@@ -30,7 +31,7 @@ def _defined(name: str, parameters: str, shape: Callable[..., Sequence[Any]]) ->
 
 ROUNDED_LINEAR = _defined(
     "rounded_linear",
-    "Tensor weight, Tensor? bias, Tensor? gains, Tensor? mixer",
+    "Tensor weight, Tensor? bias, Tensor? mixer",
     lambda x, weight, *_: (*x.shape[:-1], weight.shape[0]),
 )
 ATTEND_IN_CACHE = _defined(
@@ -40,15 +41,17 @@ ATTEND_IN_CACHE = _defined(
 )
 NORMALIZED = _defined("normalized", "float epsilon", lambda x, _: x.shape)
 ROTATED = _defined("rotated", "Tensor cosines, Tensor signed_sines", lambda x, *_: x.shape)
+# Its stored factors stay outside, and are an input. A delegate would have to make its own constant anew in each call.
+SCALED = _defined("scaled", "Tensor factors", lambda x, _: x.shape)
+
+lowers(SCALED, traits=Trait.TAME)(lambda x, factors: multiply(x, factors))
 
 
 @lowers(NORMALIZED, traits=Trait.NOISY)
 def normalized(x: Tensor, epsilon: float) -> Tensor:
     """Each row over the root of its mean square, to which an epsilon is added that is not zero."""
-    width = static(x.shape[-1], "a norm")
-    mean_square = products.linear(unary(Op.Square, x), as_tensor(torch.full((1, width), 1 / width)))
-    # The bounds join the product, and spare the root its guards.
-    return divide(x, unary(Op.SquareRoot, clamp(add(mean_square, epsilon), epsilon, _LARGEST_SQUARE)))
+    # The bounds join the mean's last product, and spare the root its guards.
+    return divide(x, unary(Op.SquareRoot, clamp(add(mean_square(x, [x.rank - 1]), epsilon), epsilon, _LARGEST_SQUARE)))
 
 
 @lowers(ROTATED, traits=Trait.TAME)
@@ -60,11 +63,8 @@ def rotated(x: Tensor, cosines: Tensor, signed_sines: Tensor) -> Tensor:
 
 
 @lowers(ROUNDED_LINEAR, traits=Trait.WEIGHTED | Trait.NOISY)
-def rounded_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gains: Tensor | None, mixer: Tensor | None
-) -> Tensor:
-    """The input is scaled, mixed in blocks, and rounded to 8 bits row by row."""
-    x = affine(x, gains, None)
+def rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mixer: Tensor | None) -> Tensor:
+    """The input is mixed in blocks, and rounded to 8 bits row by row."""
     if mixer is not None:
         blocks = (*x.shape[:-1], x.shape[-1] // mixer.shape[0], mixer.shape[0])
         x = products.linear(x.reshape(blocks), mixer).reshape(x.shape)

@@ -76,7 +76,8 @@ class _Step:
             return self.made[place]
 
         node.target = key_cache.attend_in_cache
-        node.args = query, cached(key, "key"), cached(value, "value"), mask, scale, cap, sinks
+        factor = add_buffer(self.module, f"{node.name}_scale", torch.tensor([scale / (cap or 1)]))
+        node.args = query, cached(key, "key"), cached(value, "value"), mask, factor, cap, sinks
 
     def carry_state(self, node: fx.Node) -> None:
         if node.target is preceded:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from xnnlower.backend.operators.decoders import NORMALIZED, ROTATED, ROUNDED_LINEAR
+from xnnlower.backend.operators.decoders import NORMALIZED, ROTATED, ROUNDED_LINEAR, SCALED
 from xnnlower.backend.reading.calls import arguments_of, operator_of, value_of
-from xnnlower.quantization.graph.stored import call_like, operands
+from xnnlower.quantization.graph.stored import add_buffer, call_like, operands, stored_value, stored_vector
 from xnnlower.quantization.rounding import operators
 
 aten = torch.ops.aten
@@ -16,11 +16,15 @@ _LEAST_EPSILON = 1e-30
 
 
 def fuse_steps(module: fx.GraphModule) -> None:
+    scaled: dict[object, fx.Node] = {}
     signed_sines: dict[object, fx.Node] = {}
     for node in list(module.graph.nodes):
         if node.target is aten.linear.default and (rounded := operands(node)[0]).target is operators.rounded_rows:
-            x, *basis = operands(rounded.args[0])
-            node.target, node.args = ROUNDED_LINEAR, (x, *node.args[1:], *basis)
+            x, gains, mixer = operands(rounded.args[0])
+            if (x, gains.target) not in scaled:  # The two parts of a layer that was split have the same input.
+                with module.graph.inserting_before(node):
+                    scaled[x, gains.target] = _scaled(module, node, x, stored_value(module, gains))
+            node.target, node.args = ROUNDED_LINEAR, (scaled[x, gains.target], *node.args[1:], mixer)
         elif node.target is aten.mul.Tensor and (epsilon := _norm_epsilon(*operands(node))):
             node.target, node.args = NORMALIZED, (node.args[0], epsilon)
         elif node.target is aten.add.Tensor and not node.kwargs and (rotation := _rotation(*operands(node))):
@@ -31,6 +35,19 @@ def fuse_steps(module: fx.GraphModule) -> None:
                     signed_sines[key] = call_like(node, _first_half_negated, sines)
                 signed_sines[key].meta["val"] = value_of(sines)
             node.target, node.args = ROTATED, (x, cosines, signed_sines[key])
+
+
+def _scaled(module: fx.GraphModule, reader: fx.Node, x: fx.Node, gains: torch.Tensor) -> fx.Node:
+    """A norm's weight joins the gains."""
+    value = value_of(x)
+    for weight, other in (operands(x), operands(x)[::-1]) if x.target is aten.mul.Tensor else ():
+        own = stored_vector(module, weight) if isinstance(weight, fx.Node) else None
+        if own is not None and getattr(other, "target", None) is NORMALIZED:
+            x, gains = other, gains * own
+            break
+    result = call_like(reader, SCALED, x, add_buffer(module, f"{reader.name}_gains", gains))
+    result.meta["val"] = value
+    return result
 
 
 def _first_half_negated(sines: torch.Tensor) -> torch.Tensor:

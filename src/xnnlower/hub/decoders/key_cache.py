@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from xnnlower.backend.operators.decoders import ATTEND_IN_CACHE
+from xnnlower.backend.operators.decoders import ATTEND_IN_CACHE, SCALED
 from xnnlower.hub.decoders.files import LanguageModel
 from xnnlower.stock.views import rows_in_place
 
@@ -86,8 +86,8 @@ def attend_in_cache(
     keys: list[torch.Tensor],
     values: list[torch.Tensor],
     mask: torch.Tensor,
-    scale: float,
+    scale: torch.Tensor,
     cap: float,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    return ATTEND_IN_CACHE(query.transpose(1, 2) * (scale / (cap or 1)), keys, values, mask, cap, sinks).transpose(1, 2)
+    return ATTEND_IN_CACHE(SCALED(query.transpose(1, 2), scale), keys, values, mask, cap, sinks).transpose(1, 2)

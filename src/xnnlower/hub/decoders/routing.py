@@ -61,5 +61,5 @@ def _each_expert(
         if isinstance(weight, torch.Tensor):
             results.append(functional.linear(taken, weight, bias))
         else:
-            results.append(ROUNDED_LINEAR(taken, operators.real_channels(*weight), bias, None, None))
+            results.append(ROUNDED_LINEAR(taken, operators.real_channels(*weight), bias, None))
     return torch.cat(results).index_select(0, back.flatten()).unflatten(0, back.shape)

@@ -62,7 +62,7 @@ class Builder:
 
     def _redirect(self, original: fx.Node, replacement: fx.Node) -> None:
         self._copies[original].replace_all_uses_with(replacement, lambda user: user is not replacement)
-        self._copies[original] = replacement
+        self._copies[original], replacement.meta["val"] = replacement, original.meta.get("val")
 
     def _call(self, owner: fx.Node, step: Step, *sources: Any) -> fx.Node:
         function, *arguments = step
