@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from xnnlower.hub.decoders import sessions
 from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, Sight, tokenizer_folder
 from xnnlower.hub.dependencies import require_for_decoders
-from xnnlower.hub.tasks.forms import LARGEST_SIDE, SMALLEST_SIDE
+from xnnlower.hub.tasks.forms import LARGEST_SIDE, SMALLEST_SIDE, Medium
+from xnnlower.hub.tasks.inputs import read, within
 from xnnlower.hub.texts import opening_tokens
 from xnnlower.loading.pte_files import reading_files
 from xnnlower.serialization.program import Program
@@ -24,7 +24,6 @@ from xnnlower.serialization.pte import read_pte
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.files import FilePath
-from xnnlower.support.images import read_photograph
 from xnnlower.support.report import Progress, Report, no_progress
 
 
@@ -120,12 +119,7 @@ def _frames(images: FilePath | Sequence[FilePath], program: Program, notes: list
     paths = [images] if isinstance(images, str | os.PathLike) else images
     if paths and not Sight.of(program):
         raise ToolError("this file takes no images; `xnnlower llm` says why when it leaves a vision tower out")
-    return [np.asarray(_fitted(read_photograph(Path(path), notes))) for path in paths]
-
-
-def _fitted(picture: Image.Image) -> Image.Image:
-    picture.thumbnail((LARGEST_SIDE, LARGEST_SIDE), Image.Resampling.LANCZOS)
-    return picture.resize((max(picture.width, SMALLEST_SIDE), max(picture.height, SMALLEST_SIDE)))
+    return [within(read(Path(path), Medium.PHOTOGRAPH, None, notes), SMALLEST_SIDE, LARGEST_SIDE) for path in paths]
 
 
 def _with_images(

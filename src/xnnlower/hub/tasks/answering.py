@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from xnnlower.hub.tasks.forms import DECODER, ENCODER, Form, Medium, Task
-from xnnlower.hub.tasks.inputs import Given
+from xnnlower.hub.tasks.inputs import Given, within
 from xnnlower.judging import answers
 from xnnlower.judging.answers import Answer
 
@@ -115,11 +114,7 @@ class App:
                 "The file was made for frames of other proportions, so it answers a little differently from the "
                 f"original model. `export --frame {width}x{height}` makes one for these."
             )
-        shrunk = (shape / max(1, *(shape / form.max_shape[:2]))).round()
-        height, width = (int(size) for size in shrunk.clip(form.min_shape[:2], form.max_shape[:2]))
-        if (height, width) == frame.shape[:2]:
-            return frame
-        return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC))
+        return within(frame, form.min_shape[:2], form.max_shape[:2])
 
     def _encodings(self, given: Given) -> list[Any]:
         first = self.tokenizer.encode(*given if isinstance(given, tuple) else [(self.form.prompt or "") + given])

@@ -65,6 +65,15 @@ def read(item: Any, medium: Medium, rate: int | None, notes: list[str]) -> Given
         return read_recording(item, rate, notes)
 
 
+def within(frame: np.ndarray, least: Any, most: Any) -> np.ndarray:
+    """With its height and width in these bounds, and its proportions as far as they allow."""
+    shape = np.array(frame.shape[:2])
+    height, width = (int(size) for size in (shape / max(1, *(shape / most))).round().clip(least, most))
+    if (height, width) == frame.shape[:2]:
+        return frame
+    return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BICUBIC))
+
+
 def calibration_items(calibration: Any, medium: Medium, notes: list[str]) -> list[Any]:
     """As `listed` gives them. Text comes in files, with a sample on each line."""
     if medium in (Medium.PHOTOGRAPH, Medium.RECORDING):
