@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -100,12 +101,13 @@ class Pretrained:
             notes.append(f"The decoder has no use for {len(unused)} of the stored weights, such as {unused[0]}.")
         return model
 
-    def version(self) -> list[tuple[str, int, int]]:
-        """What changes when its files do. They must have been downloaded."""
+    def version(self) -> object:
+        """What changes when its files do, or the code that builds it. They must have been downloaded."""
         configs = _file(self.base, _CONFIG), _file(self.name, _ADAPTER)
         files = [file for config in configs if config for file in Path(config).parent.iterdir()]
         stored = sorted(file for file in files if file.suffix in (".json", ".safetensors", ".bin"))
-        return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in stored]
+        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in stored]
+        return transformers.__version__, self.sees, stamps
 
     def end_tokens(self, generation: GenerationConfig) -> list[int]:
         """Chat models often name the end of a turn in one of these three places and the end of a text in another."""

@@ -125,8 +125,10 @@ def _frames(images: FilePath | Sequence[FilePath], program: Program, notes: list
 def _with_images(
     text: str, frames: list[np.ndarray], sight: Sight, encode: Callable[[str], list[int]]
 ) -> tuple[list[int], Any]:
-    """The prompt's tokens, and its parts for the multimodal runner. A marker that the user typed stays text."""
+    """The prompt's tokens, and its parts for the multimodal runner."""
     texts, given, parts = text.split(sight.marker, len(frames)), list[int](), list[Any]()
+    if len(texts) <= len(frames):
+        raise ToolError(f"the chat template has a place for {len(texts) - 1} of the {len(frames)} images")
     for number, between in enumerate(texts):
         has_image = number < len(frames)
         tokens = encode(sight.closing * bool(number) + between + sight.opening * has_image)

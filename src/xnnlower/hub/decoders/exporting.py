@@ -19,7 +19,7 @@ from xnnlower.hub.decoders.recurrences import recur
 from xnnlower.hub.decoders.resources import check_resources
 from xnnlower.hub.decoders.seeing import Eyes, ImageTrial
 from xnnlower.hub.decoders.tracing import stateful_nodes, trace
-from xnnlower.hub.decoders.vision import Viewing, trace_vision
+from xnnlower.hub.decoders.viewing import Viewing, trace_vision
 from xnnlower.hub.decoders.vocabulary import fit_vocabulary
 from xnnlower.hub.dependencies import require_for_tasks
 from xnnlower.hub.pretrained import Pretrained
@@ -95,7 +95,7 @@ def export(
     merge_sibling_linears(module)
     layers = []
     if recipe.bits:
-        inputs = _JOURNAL_VERSION, pretrained.version(), module.code, recipe.bits, [each.tolist() for each in samples]
+        inputs = _JOURNAL_VERSION, pretrained.version(), recipe.bits, [each.tolist() for each in samples]
         layers = _quantize(module, samples, recipe.bits, Journal(recipe.journal, inputs), progress)
         layers += eyes.quantize(progress) if eyes else []
     progress("Computing the reference")

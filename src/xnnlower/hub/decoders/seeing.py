@@ -9,7 +9,7 @@ from torch import fx
 from xnnlower.hub.decoders import sessions
 from xnnlower.hub.decoders.embeddings import with_image
 from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
-from xnnlower.hub.decoders.vision import Viewing
+from xnnlower.hub.decoders.viewing import Viewing
 from xnnlower.judging.logits import Closeness, Reference
 from xnnlower.quantization.graph.siblings import merge_sibling_linears
 from xnnlower.quantization.rounding.simulation import Simulation

@@ -107,7 +107,7 @@ class App:
         yield samples
 
     def _fitted(self, frame: np.ndarray) -> np.ndarray:
-        form, shape = self.form, np.array(frame.shape[:2])
+        form = self.form
         if not form.suits(frame.shape):
             height, width = frame.shape[:2]
             self.notes.append(
