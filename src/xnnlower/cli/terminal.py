@@ -53,10 +53,19 @@ def _console(descriptor: int) -> Iterator[Console]:
 
 @contextlib.contextmanager
 def showing_progress(console: Console) -> Iterator[Progress]:
-    """A spinner on a terminal, and a line for each step in a log. An empty step ends it."""
+    """A spinner on a terminal, and a line for each step in a log. An empty step ends it, and a sentence stays."""
     if not console.is_terminal:
         yield lambda step: console.print(text(step)) if step else None
         return
     spinner = Spinner("dots")
     with Live(spinner, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as live:
-        yield lambda step: spinner.update(text=text(step)) if step else live.stop()
+
+        def show(step: str) -> None:
+            if step.endswith("."):
+                console.print(text(step))
+            elif step:
+                spinner.update(text=text(step))
+            else:
+                live.stop()
+
+        yield show

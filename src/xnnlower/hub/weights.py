@@ -86,7 +86,7 @@ def merge_adapter(model: Any, adapter: str, scratch: Path) -> Any:
     for path, layer in [(path, each) for path, each in adapted.named_modules() if isinstance(each, BaseTunerLayer)]:
         replace_tensors(layer.get_base_layer(), copy.deepcopy)
         layer.merge(safe_merge=True)
-        weights = layer.get_base_layer()._parameters
+        weights: Any = layer.get_base_layer()._parameters
         for name in [name for name, weight in weights.items() if weight is not None]:
             save_file({name: weights[name].contiguous()}, file := scratch / f"{uuid.uuid4().hex}.safetensors")
             weights[name] = _stored(str(file), name)

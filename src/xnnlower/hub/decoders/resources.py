@@ -45,7 +45,7 @@ def check_resources(pretrained: Pretrained, bits: int | None, calibration_tokens
     seconds = len(tensors) * _SECONDS_FOR_A_TENSOR + weights * (_SECONDS_FOR_A_WEIGHT + products)
     return (
         f"{weights / 1e6:,.0f} million weights will take about {memory / _GIB:.1f} GiB of memory, "
-        f"and roughly {max(round(seconds / 60), 1)} min"
+        f"and roughly {max(round(seconds / 60), 1)} min."
     )
 
 

@@ -59,7 +59,7 @@ class Deferred(torch.Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError(f"{func} would change a weight that stays on disk")
         args, kwargs = pytree.tree_map_only(cls, loaded, (args, kwargs or {}))
