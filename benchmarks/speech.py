@@ -8,6 +8,7 @@ Files stay in the folder. Delete one to have it made again.
 import argparse
 import functools
 import json
+import time
 from pathlib import Path
 
 import ctranslate2
@@ -29,16 +30,14 @@ from xnnlower.stock import runtime as stock_runtime
 
 NAME, RATE = "openai/whisper-tiny", 16000
 PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
-OURS = {"float32": {}, "auto": {"quantize": "auto"}}
 THEIRS = "float32", "int8"
 
 
 def prepare(folder: Path, calibration: list[np.ndarray], test: list[np.ndarray]) -> list[str]:
     """Makes each entrant's files, and returns the original's transcripts."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name, options in OURS.items():
-        if not (path := folder / f"{name}.pte").exists():
-            tools.export(NAME, path, language="en", calibration=calibration if options else None, **options)
+    if not (folder / "auto.pte").exists():
+        tools.export(NAME, folder / "auto.pte", language="en", quantize="auto", calibration=calibration)
     for name in THEIRS:
         if not (folder / name).exists():
             ctranslate2.converters.TransformersConverter(NAME).convert(str(folder / name), quantization=name)
@@ -72,7 +71,7 @@ def measure(folder: Path, waves: list[np.ndarray], threads: int) -> tuple[dict[s
     """Each entrant's mean milliseconds, and its transcripts. They take turns on each recording."""
     torch.set_num_threads(threads)
     stock_runtime.set_threads(threads)
-    entrants = {f"xnnlower, {name}": ours(folder / f"{name}.pte") for name in OURS}
+    entrants = {"xnnlower, auto": ours(folder / "auto.pte")}
     entrants |= {f"CTranslate2, {name}": theirs(folder / name, threads) for name in THEIRS}
     texts, times = {name: [] for name in entrants}, dict.fromkeys(entrants, 0.0)
 
@@ -83,6 +82,7 @@ def measure(folder: Path, waves: list[np.ndarray], threads: int) -> tuple[dict[s
         transcribe(waves[0])
     for wave in waves:
         for name in entrants:
+            time.sleep(0.2 * (threads > 1))  # The last entrant's threads spin for a while.
             times[name] += 1000 * seconds_taken(functools.partial(hear, name, wave)) / len(waves)
     return times, texts
 
@@ -95,7 +95,7 @@ def main() -> None:
     calibration, test = ([wave[: 30 * RATE] for wave in waves] for waves in recordings(16, 20))
     folder = arguments.output
     original = [text.split() for text in prepare(folder, calibration, test)]
-    files = [*(folder / f"{name}.pte" for name in OURS), *(folder / name / "model.bin" for name in THEIRS)]
+    files = [folder / "auto.pte", *(folder / name / "model.bin" for name in THEIRS)]
     for threads in arguments.threads:
         times, texts = measure(folder, test, threads)
         rows = []

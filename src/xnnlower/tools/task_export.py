@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from xnnlower.hub.tasks.wrapped import Wrapped
     from xnnlower.tools.llm_export import LlmExport
 
-_FEWEST_FOR_AUTO = 8
+_FEWEST_FOR_AUTO, _CHECKED_SAMPLES = 8, 4
 _SQNR_FOR_WORDS = 24.0  # In dB. One wrong token changes all that follow, so this is more than `lower` asks.
 _DECODER_PRECISIONS = {None: "int4", "auto": "int4", "int4": "int4", "dynamic": "int8"}
 
@@ -125,6 +125,8 @@ def _export(
         return [reading.read(item, form.task.medium, form.sample_rate, notes) for item in items]
 
     examples = [eager.comparable(x, crops=is_built_in) for x in read(checked, [] if is_built_in else notes)]
+    if is_built_in:  # The user's own tell more. A search holds the last ones out.
+        examples += [eager.comparable(x, crops=True) for x in read(calibration[-_CHECKED_SAMPLES:], [])]
     coarser = (options.get(name) for name in ("quantize", "plan", "embeddings", "precision"))
     is_rounded = any(value not in (None, "fp32", "float32") for value in coarser)
     check = TaskCheck(wrapped, examples, is_rounded, output)
