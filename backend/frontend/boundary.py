@@ -10,7 +10,7 @@ from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.kinds import BFLOAT, FLOAT, HALF, Type, Virtual
-from xnnlower.backend.ir.sizes import example, shape_of, size_of
+from xnnlower.backend.ir.sizes import evaluated, shape_of
 from xnnlower.backend.operators.quantization import quantized_type, stored_type
 from xnnlower.backend.reading.calls import value_of
 from xnnlower.serialization.graph import Datatype
@@ -49,7 +49,16 @@ def dim_order(value: torch.Tensor) -> list[int]:
     if 0 in [stride for stride in value.stride() if isinstance(stride, int)]:
         return list(range(value.dim()))
     # On the symbols themselves, ExecuTorch would rule out zero, or fail to compare them.
-    return list(map(int, dim_order_from_stride(tuple(example(size_of(stride)) for stride in value.stride()))))
+    return list(map(int, dim_order_from_stride(tuple(map(_typical, value.stride())))))
+
+
+def _typical(stride: int | torch.SymInt) -> int:
+    """At the example's sizes, with some dozens for each one that is counted."""
+    if isinstance(stride, int):
+        return stride
+    assert stride.node.shape_env is not None
+    examples = stride.node.shape_env.backed_var_to_val
+    return evaluated(stride, {symbol: examples.get(symbol, 64) for symbol in stride.node.expr.free_symbols})
 
 
 def _input_type(node: fx.Node) -> Type:

@@ -257,9 +257,9 @@ def _slid(node: Node, cut: Cut) -> Step | None:
     if not (reach := (_spread_from if is_transposed else _covered)(node, cut, stride, extent, padding)):
         return None
     read, before, after = reach
-    changes = {f"padding_{near}": before, f"padding_{far}": after} | (
-        {f"adjustment_{name}": 0} if is_transposed else {}
-    )
+    changes = {f"padding_{near}": before, f"padding_{far}": after}
+    if is_transposed:
+        changes[f"adjustment_{name}"] = 0
     return _reading(node, cut, read, params=dataclasses.replace(node.params, **changes))
 
 

@@ -78,10 +78,10 @@ def _probe(values: torch.Tensor, rank: int, new: int, factor: float | None, **op
 def nearest(x: Tensor, scale_factors: list[float] | None, out: Result, finite: bool) -> Tensor:
     axes = list(_axes(x, scale_factors, out))
     factors = {axis.position: times for axis in axes if (times := _repeats(axis, x.rank))}
-    if x.is_rigid and factors and len(factors) == len(axes):
+    if x.is_rigid and len(factors) == len(axes) and count_varying(axis.old for axis in axes):
         return _enlarged(x, axes, factors, finite, mode="nearest")
     for axis in axes:
-        if axis.position in factors and not x.is_rigid:
+        if axis.position in factors and (isinstance(axis.old, int) or not x.is_rigid):
             x = repeat_each(x, axis.position, factors[axis.position])
         elif isinstance(axis.old, int) and isinstance(axis.new, int):
             if axis.new > 2 * MOST_RUNS:
@@ -102,12 +102,10 @@ def _nearest_indices(axis: _Axis, rank: int) -> list[int]:
 
 def _repeats(axis: _Axis, rank: int) -> int | None:
     """How often nearest resizing repeats each pixel, if it does that. Eager's rounding can make it miss one."""
-    times = axis.new // axis.old if divides(axis.old, axis.new) else None
-    is_whole = isinstance(times, int) and (axis.times or isinstance(axis.old, int))
-    if not is_whole or planned(axis.old) > _LONGEST_PROBED:
+    times = axis.new // axis.old if isinstance(axis.old, int) else axis.times
+    if not (isinstance(times, int) and times) or planned(axis.old) > _LONGEST_PROBED:
         return None
-    assert isinstance(times, int)
-    return times if _nearest_indices(axis, rank) == [i // times for i in range(planned(axis.new))] else None
+    return times if _nearest_indices(axis, rank) == [i // times for i in range(times * planned(axis.old))] else None
 
 
 @lowers(

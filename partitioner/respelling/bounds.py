@@ -1,9 +1,8 @@
 """Gives a counted size the bounds that the operators before it imply, as for a sum of clamped durations."""
 
 import math
-from typing import Any
+import operator
 
-import torch
 from torch import fx
 from torch.export import ExportedProgram
 
@@ -53,13 +52,10 @@ def _implied(node: fx.Node) -> tuple[int, int] | None:
 
 
 def assert_within(count: Count, low: int, high: int) -> None:
-    with count.node.graph.inserting_after(count.node):
-        count.node.graph.call_function(_check, (count.node, count.axis, low, high))
-    count.node.meta.pop("unbacked_bindings", None)  # The caller's program has the old symbol, which stays as it is.
-
-
-@fx.node.has_side_effect
-def _check(value: Any, axis: int | None, low: int, high: int) -> None:
-    size = value if axis is None else value.shape[axis]
-    torch._check(size >= low)
-    torch._check(size <= high)
+    node, graph = count.node, count.node.graph
+    with graph.inserting_before(node.next):
+        size = node if count.axis is None else graph.call_function(aten.sym_size.int, (node, count.axis))
+        for compare, bound in ((operator.ge, low), (operator.le, high)):
+            holds = graph.call_function(compare, (size, bound))
+            graph.call_function(aten._assert_scalar.default, (holds, f"a count lies outside {low} to {high}"))
+    node.meta.pop("unbacked_bindings", None)  # The caller's program has the old symbol, which stays as it is.

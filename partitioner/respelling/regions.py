@@ -20,7 +20,8 @@ from xnnlower.partitioner.respelling.loops import blocks, scan
 
 DECOMPOSED = ()
 _COPY = 20  # Copying and weighing an element takes as long as this many multiplications in a product.
-_MOST_ELEMENTS, _FEWEST_BOXES = 2**21, 16  # Of what one block of boxes is computed from.
+_MOST_ELEMENTS = 2**19  # Of what one block of boxes is computed from, so that it stays in the cache.
+_FEWEST_BOXES = 16  # Each block of products packs the map anew.
 # Where their number follows the box, samples lie over half a pixel apart. So this many span two pixels, with room.
 _NEARBY = 6
 
@@ -95,7 +96,7 @@ def _aligned(x: Tensor, boxes: Tensor, scale: float, height: int, width: int, ra
     # Ahead of the loop, in whose body ExecuTorch would view the wrong memory.
     pixels = x.permute(0, 2, 3, 1).contiguous().view(-1, x.shape[1] * (1 if copies else x.shape[3]))
     count = boxes.shape[0]
-    size = max(_FEWEST_BOXES, _MOST_ELEMENTS // (height * (copied if copies else columns) * channels))
+    size = max(1 if copies else _FEWEST_BOXES, _MOST_ELEMENTS // (height * (copied if copies else columns) * channels))
     if planned(size_of(count)) <= size:
         return of_boxes(boxes, x, pixels).permute(0, 3, 1, 2).contiguous()
     in_blocks = functional.pad(boxes, (0, 0, 0, size)).index_select(0, blocks(count, size).flatten()).view(-1, size, 5)
@@ -118,4 +119,4 @@ def _by_copies(shape: torch.Size, pixels: Tensor, numbers: Tensor, down: _Bins, 
     row_starts = (numbers.long()[:, None, None] * height + rows.long()) * width
     places = row_starts[:, :, None, :, None] + columns.long()[:, None, :, None, :]
     weights = (row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]).flatten(3)
-    return (weights[..., None, :] @ pixels.index_select(0, places.flatten()).view(*weights.shape, channels)).squeeze(3)
+    return (pixels.index_select(0, places.flatten()).view(*weights.shape, channels) * weights[..., None]).sum(3)

@@ -132,7 +132,7 @@ def _blame_others(batch, edge, calls, error, partly):
             raise NotOurs from own
     except RuntimeError as own:
         # Only in Python is it checked that a count is at least 1, which ExecuTorch has merely been told.
-        if "Runtime assertion failed" not in str(own):
+        if "Runtime assertion failed" not in str(own) and "a count lies outside" not in str(own):
             raise
     if partly:
         if "error 0x12" in str(error) and _mixes_dim_orders(edge):

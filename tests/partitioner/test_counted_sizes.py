@@ -81,7 +81,7 @@ def test_experts_are_packed_and_never_copied():
     assert not lowered.ops["BatchMatrixMultiply"] and len(lowered.pte) < 1.3 * sum(x.nbytes for x in weights.values())
 
 
-def test_a_recurrent_layer_of_any_length():
+def test_a_recurrent_layer_of_any_length(tmp_path):
     model = Model(lambda m, x: m.layer(x), layer=nn.GRU(4, 6))
     with register_gru_while_loop_decomposition():
         program = export(model, (torch.randn(3, 1, 4),), [{0: Dim("length", min=2, max=7)}])
@@ -90,6 +90,8 @@ def test_a_recurrent_layer_of_any_length():
     run = load_stock(lowered.pte)
     for x in (torch.randn(length, 1, 4) for length in (7, 2, 5)):
         assert_matches(run(x), torch.no_grad()(model)(x))
+    (tmp_path / "model.pte").write_bytes(lowered.pte)
+    assert any("Fully Connected" in row.name for row in tools.profile(tmp_path / "model.pte", runs=1).operators)
 
 
 def test_a_fixed_length_unrolls_under_the_decomposition_for_dynamic_ones():

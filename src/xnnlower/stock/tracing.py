@@ -5,6 +5,7 @@ import dataclasses
 import math
 import statistics
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from xnnlower.runtime.dtypes import numpy_dtype
 from xnnlower.serialization.etdump import Logged, Run, read_etdump
-from xnnlower.serialization.program import Method, Tensor
+from xnnlower.serialization.program import KernelCall, Method, Tensor
 from xnnlower.serialization.pte import read_pte
 
 _MOST_BYTES = 2**31
@@ -62,6 +63,22 @@ def _array(tensor: Logged, buffer: Path) -> np.ndarray:
 
 
 def _room_for_tensors(method: Method) -> int:
-    indices = (*method.outputs, *(index for call in method.instructions for index in call.arguments))
-    tensors = (value for index in indices if isinstance(value := method.values[index], Tensor))
-    return min(sum(math.prod(x.sizes) * numpy_dtype(x.dtype).itemsize + _PADDING for x in tensors), _MOST_BYTES)
+    def room(indices: Sequence[int]) -> int:
+        tensors = (value for index in indices if isinstance(value := method.values[index], Tensor))
+        return sum(math.prod(x.sizes) * numpy_dtype(x.dtype).itemsize + _PADDING for x in tensors)
+
+    calls = zip(method.instructions, _most_turns(method), strict=True)
+    return min(room(method.outputs) + sum(turns * room(call.arguments) for call, turns in calls), _MOST_BYTES)
+
+
+def _most_turns(method: Method) -> list[int]:
+    """Of each instruction. A loop starts by counting its rows, and ends by comparing its counter with that."""
+    turns, starts = [1] * len(method.instructions), {}
+    for position, call in enumerate(method.instructions):
+        name = call.operator if isinstance(call, KernelCall) else ""
+        if name == "aten::sym_size.int" and isinstance(rows := method.values[call.arguments[0]], Tensor):
+            starts[call.arguments[-1]] = position, rows.sizes[0]
+        elif name == "executorch_prim::eq.Scalar" and call.arguments[1] in starts:
+            start, count = starts[call.arguments[1]]
+            turns[start:position] = [count * each for each in turns[start:position]]
+    return turns
