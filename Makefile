@@ -73,7 +73,7 @@ test-speech: $(VENV)/.ready
 
 # The operator tests' files, and each known difference, on the wheels of ExecuTorch 1.0 to 1.6. Linux, with a C++ compiler.
 test-runtimes: cases
-	$(BIN)/python -m pytest -q -n auto tests/runtimes/test_differences.py tests/runtimes/test_recorded.py::test_release
+	$(BIN)/python -m pytest -q -n auto tests/runtimes/test_differences.py tests/runtimes/test_recorded.py::test_release tests/runtimes/test_varying_sizes.py
 
 # The same files on three emulated Arm CPUs, and the commands that use the emulator or a phone.
 test-arm: cases emulator
