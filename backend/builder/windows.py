@@ -14,7 +14,7 @@ from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
 from xnnlower.backend.ir.layers import depthwise
-from xnnlower.backend.ir.sizes import Size, Varying, largest
+from xnnlower.backend.ir.sizes import Size, Varying, largest, may_be_empty
 from xnnlower.backend.ir.weights import Weights
 from xnnlower.serialization.graph import Convolution, Op, Pooling
 
@@ -72,6 +72,8 @@ def image_groups(x: Tensor, axes: Sequence[int], channels: int | None) -> list[l
     batch = [axis for axis in others if axis not in inner]
     if len(axes) == 2:
         return [batch, [axes[0]], [axes[1]], inner]
+    if not x.is_rigid and any(may_be_empty(x.shape[axis]) for axis in batch):  # No height may be.
+        return [batch, [], [axes[0]], inner]
     # A 1-D window leaves the height unused, so the last batch axis goes there: [batch, channels, length] then needs no
     # reshape. With several dynamic axes none can be merged, so batch, height and channels must get one each.
     if x.is_rigid and (len(batch) > 2 or len(inner) > 1):

@@ -8,7 +8,7 @@ import torch
 
 from xnnlower.backend.errors import NeedsStaticSize, Unsupported
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.kinds import FLOAT, MOVEMENT, Type, Virtual
+from xnnlower.backend.ir.kinds import FLOAT, Type, Virtual
 from xnnlower.backend.ir.sizes import (
     Shape,
     Size,
@@ -28,9 +28,14 @@ from xnnlower.serialization.errors import FormatError
 from xnnlower.serialization.graph import CONCATENATE_BY_COUNT, MAX_RANK, TO_THE_END, Op
 from xnnlower.serialization.shapes import output_shape
 
+_WINDOWED = frozenset({*wire.CONVOLUTIONS, *wire.POOLINGS, Op.StaticResizeBilinear2D})
+
 
 def make(op: Op, *inputs: Node, params: wire.Params | None = None, flags: int = 0) -> Node:
     """A node of its first input's type."""
+    if op in _WINDOWED and may_be_empty(batch := inputs[0].shape[0]):
+        # For an empty batch, XNNPACK leaves the result's height and width unset. So there is always one image.
+        return narrow(make(op, pad_axis(inputs[0], 0, 1, 0), *inputs[1:], params=params, flags=flags), 0, 1, batch)
     shape = _shape(wire.Node(op, (), (), params, flags), [source.shape for source in inputs])
     return Node(op, inputs, within_rank(shape), params, flags, type=inputs[0].type)
 
@@ -74,11 +79,6 @@ def shrinks_to_nothing(fresh: Collection[Node], whole: Iterable[Shape]) -> bool:
 
 def _needing_elements(node: Node) -> Shape:
     """The sizes at which XNNPACK refuses the node, or crashes, if they are zero."""
-    if node.op in wire.CONVOLUTIONS:
-        origin = node.source
-        while origin.op in MOVEMENT:
-            origin = origin.source
-        return node.source.shape[0 if origin.op is Virtual.DYNAMIC_QUANTIZE else 1 :]
     match node.op:
         case Op.Softmax:
             return node.shape[-1:]
@@ -86,8 +86,8 @@ def _needing_elements(node: Node) -> Shape:
             return node.inputs[0].shape + node.inputs[1].shape
         case Op.GlobalAvgPooling2d:
             return node.source.shape[-3:-1]
-        case op if op in (*wire.POOLINGS, Op.StaticResizeBilinear2D, Virtual.FIRST_GREATEST):
-            return node.source.shape[-3:]
+        case op if op in _WINDOWED or op is Virtual.FIRST_GREATEST:
+            return node.source.shape
     return ()
 
 

@@ -102,6 +102,7 @@ CASES = {
         lambda x: torch.cat([x, x.tanh()], 1), lambda y: torch.cat([y, FILTER[:1, :1, :1, :1].expand(1, 1, 8, 8)], 1)
     ),
     "rejoin_adjacent_slices": Case(torch.tanh, lambda y: torch.cat([y[:, :2], y[:, 2:5], y[:, 6:]], 1), True),
+    "crop_in_window": Case(lambda x: F.conv2d(x, FILTER, padding=2), lambda y: y[..., :-2], dynamic=(3,)),
     "split_fused_linear": Case(lambda x: F.linear(x, MATRIX), lambda y: y[..., :32] * y[..., 32:64] + y[..., 64:]),
     "gather_columns_as_rows": Case(torch.tanh, lambda y: y.flip(-1), True),
     "interleave_by_transposing": Case(torch.tanh, lambda y: torch.stack([y, y.exp(), -y], -1), True),

@@ -7,6 +7,7 @@ import math
 
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from tests.differential.graphs import LARGEST_DYNAMIC, Graph
 from tests.lowering import UNCHECKED, export, load_ours, load_stock, peak, summarize
@@ -142,7 +143,11 @@ def _blame_others(batch, edge, calls, error, partly):
 
 def _mixes_dim_orders(edge):
     calls = (node for node in edge.exported_program().graph.nodes if node.op == "call_function")
-    nodes = (node for node in calls if "cumsum" in node.name or ("slice" in node.name and 0 in node.meta["val"].shape))
+    nodes = (
+        node
+        for node in calls
+        if "cumsum" in node.name or ("slice" in node.name and guard_or_false(node.meta["val"].numel() == 0))
+    )
     return any(node.meta["val"].stride() != node.args[0].meta["val"].stride() for node in nodes)
 
 

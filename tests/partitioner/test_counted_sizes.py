@@ -23,10 +23,25 @@ def check_with_none_and_all(model, **options):
 def test_layers_on_picked_rows():
     def model(m, x):
         rows = x[x[:, 0] > 0]
-        return m.norm(m.layer(rows)).softmax(-1), rows.amax(1), rows.sum(0), rows.mean(0), torch.cat([rows, x]) * 2
+        return (
+            m.norm(m.layer(rows)).softmax(-1),
+            rows.amax(1),
+            rows.cumsum(1),
+            rows.sum(0),
+            rows.mean(0),
+            torch.cat([rows, x]) * 2,
+        )
 
     parts = {"layer": nn.Linear(8, 16), "norm": nn.LayerNorm(16)}
     check_with_none_and_all(Model(model, **parts), outside=PICKING, delegates=2)
+
+
+def test_windows_on_a_batch_that_may_be_empty():
+    def model(m, x):
+        images = m.layer(x[x[:, 0] > 0].view(-1, 2, 2, 2)).relu()
+        return F.max_pool2d(images, 2), F.interpolate(images, (3, 3), mode="bilinear")
+
+    check_with_none_and_all(Model(model, layer=nn.Conv2d(2, 4, 3, padding=1)), outside=PICKING, delegates=2)
 
 
 def test_a_count_on_an_inner_axis_may_be_zero_too():
