@@ -117,7 +117,9 @@ def _written(
         emit_mutable_buffer_names=True,
         run_reinplace_pass=all(map(_may_write_in_place, programs)),
     )
-    with failing_as("ExecuTorch could not write the program"), torch.no_grad(), warnings.catch_warnings():
+    # torch picks oneDNN for a convolution by its size, and tracing that choice would lower a dynamic axis's bound.
+    one_choice = torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
+    with failing_as("ExecuTorch could not write the program"), torch.no_grad(), one_choice, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Mutation on a buffer")  # That it has no first value, which it gets next.
         pte, data = serialized(edge.to_executorch(config), state, tags, shares)
     return share_constants_with_delegates(pte), data
