@@ -1,6 +1,7 @@
 """Single nodes, on stored shapes. Their result shapes follow from XNNPACK's own rules."""
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -190,7 +191,9 @@ def _can_count_from_end(source: Node, start: Size, length: Size) -> bool:
     """With several dynamic axes it takes a filter, which keeps no fixed length, and whose channels are static."""
     dynamic = count_varying(source.shape)
     if dynamic == 1:
-        return isinstance(start, int) or isinstance(length, int)
+        # A symbol's bounds may be wider than the model allows, so that the stretch is not there at every size.
+        is_there = always(operator.ge, start, 0) and always(operator.ge, length, 0)
+        return is_there and (isinstance(start, int) or isinstance(length, int))
     fits = len(squeezed(source.shape)) <= 4 and dynamic <= 3
     return isinstance(start, int) and fits and not any(map(may_be_empty, source.shape))
 

@@ -65,9 +65,9 @@ def test_a_refused_operator_does_not_decompose_into_a_preserved_one(other):
     assert "aten.matmul.default" not in lowered.outside
 
 
-def test_data_dependent_sizes_are_declined():
-    lowered = lower(export(lambda x: x.tanh()[x > 0].relu(), [torch.randn(9)]), config={"_check_ir_validity": False})
-    assert any("depends on the data" in refusal.reason for refusal in lowered.report)
+def test_a_size_that_depends_on_the_data_is_delegated_without_respelling_too():
+    x = torch.randn(9)
+    check(lambda x: x.tanh()[x > 0].relu(), x, others=[(x.abs(),)], outside=["index"], delegates=2, flow="to_backend")
 
 
 def test_an_empty_weight_is_not_the_only_one_left_outside():
