@@ -54,8 +54,8 @@ def may_be_zero(size: int | torch.SymInt) -> bool:
 
 
 def is_bounded(tensor: torch.Tensor) -> bool:
-    sizes: list[Any] = [size.node for size in tensor.shape if isinstance(size, torch.SymInt) and counted_symbols(size)]
-    return all(size.shape_env.bound_sympy(size.expr).upper.is_Integer for size in sizes)
+    sizes: list[Any] = [size for size in tensor.shape if counted_symbols(size)]
+    return all(size.node.shape_env.bound_sympy(size.node.expr).upper.is_Integer for size in sizes)
 
 
 def counts_in(program: ExportedProgram) -> list[Count]:
