@@ -13,6 +13,8 @@ from xnnlower.quantization.rounding import operators
 
 pytestmark = pytest.mark.usefixtures("shared_child")
 PRETRAINED = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.13, "openai-community/gpt2": 0.05}  # With the most divergence.
+# One more than the layers that write keys or recur, and four more for each layer of experts.
+DELEGATES = {"gpt_oss": 11, "deepseek_v3": 7, "lfm2": 2, "mamba": 2}
 
 
 def assert_greedy_text_is_that_of_transformers(source, pte):
@@ -29,7 +31,7 @@ def assert_greedy_text_is_that_of_transformers(source, pte):
 def test_family_in_float32(family, tmp_path):
     model = tiny.decoder(family)
     report = tools.llm(tiny.save(tmp_path / "model", model), tmp_path / "model.pte", quantize="none")
-    assert report.delegates == 3
+    assert report.delegates == DELEGATES.get(family, 3)
     assert_greedy_text_is_that_of_transformers(tmp_path / "model", report.path)
     # To the context's very end, in whole chunks and in small pieces. A window's cache wraps around on the way.
     tokens = torch.randint(256, (512,))

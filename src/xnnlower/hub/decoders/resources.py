@@ -1,4 +1,4 @@
-"""What an export will take, from the model's shape alone. The factors are fitted to exports of several sizes."""
+"""What an export will take, from the model's shape alone. The 4-bit factors fit exports of 135M and 1.2B weights."""
 
 import shutil
 from pathlib import Path
@@ -15,8 +15,9 @@ _LIBRARIES = 1.5 * _GIB
 # Bytes for each weight, by its bits: in memory at the peak, and on disk for the rounded layers, a draft and the file.
 _MEMORY = {4: 2.4, 8: 4.0, None: 13.0}
 _DISK = {4: 2.3, 8: 3.0, None: 8.0}
-_SECONDS_FOR_A_TENSOR = 0.25  # Of tracing and lowering.
-_SECONDS_FOR_A_WEIGHT = 1e-7  # Of reading, rounding and writing.
+_SECONDS_FOR_A_TENSOR = 0.5  # Of tracing and lowering.
+_SECONDS_FOR_AN_EXPERT = 1.2  # The same, for each of its two matrices.
+_SECONDS_FOR_A_WEIGHT = 3e-7  # Of reading, rounding and writing.
 _PRODUCTS_FOR_A_TOKEN = 2.0  # For each weight: the layers themselves, and their inputs' moments.
 
 
@@ -42,7 +43,9 @@ def check_resources(pretrained: Pretrained, bits: int | None, calibration_tokens
             f"{free / _GIB:.1f} free{advice}"
         )
     products = _PRODUCTS_FOR_A_TOKEN * calibration_tokens * _seconds_for_a_product()
-    seconds = len(tensors) * _SECONDS_FOR_A_TENSOR + weights * (_SECONDS_FOR_A_WEIGHT + products)
+    experts = sum(len(x) for x in tensors if x.dim() == 3 and x.shape[1] > 1)
+    lowering = len(tensors) * _SECONDS_FOR_A_TENSOR + experts * _SECONDS_FOR_AN_EXPERT
+    seconds = lowering + weights * (_SECONDS_FOR_A_WEIGHT + products)
     return (
         f"{weights / 1e6:,.0f} million weights will take about {memory / _GIB:.1f} GiB of memory, "
         f"and roughly {max(round(seconds / 60), 1)} min."

@@ -1,6 +1,5 @@
 """Gives each expert a linear of its own over just its tokens. With none, XNNPACK skips it."""
 
-import itertools
 import operator
 from typing import Any
 
@@ -33,8 +32,8 @@ def route_experts(module: fx.GraphModule, most_tokens: int) -> None:
 
 
 def _split(module: fx.GraphModule, reader: fx.Node, stored: fx.Node, experts: int) -> list[Any]:
-    names = (f"{reader.name}_{stored.name}_{number}" for number in itertools.count())
-    return [add_buffer(module, next(names), part) for part in stored_value(module, stored).chunk(experts)]
+    parts = stored_value(module, stored).chunk(experts)
+    return [add_buffer(module, f"{reader.name}_{stored.name}_{number}", part) for number, part in enumerate(parts)]
 
 
 # The functions below are traced into the file.
