@@ -52,7 +52,11 @@ def test_every_candidate_matches_eager(name, monkeypatch, cache):
     favour(monkeypatch, name)
     monkeypatch.setattr(measuring.Tuner, "thrift", measuring.Tuner.thrift._replace(most_growth=10))
     model, dynamic = layers(), [{0: torch.export.Dim("batch", max=3)}]
-    options = {"dynamic": dynamic, "others": [(image(1),), (image(3),)], "tolerance": TOLERANCE}
+    others = [(image(1),), (image(3),)]
+    if CANDIDATES[name].follows_sizes:
+        model, dynamic = nn.Conv2d(32, 24, 3, padding=1), [{2: torch.export.Dim("height", min=3, max=40)}]
+        others = [(torch.randn(2, 32, height, 18),) for height in (3, 40)]
+    options = {"dynamic": dynamic, "others": others, "tolerance": TOLERANCE}
     tuned = check(model, image(), tune=True, tuning_cache=cache, **options)
     assert tuned.ops != lower(export(model, [image()], dynamic), target="armv9.2").ops
 
