@@ -13,8 +13,8 @@ from xnnlower.quantization.rounding import operators
 
 pytestmark = pytest.mark.usefixtures("shared_child")
 PRETRAINED = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.13, "openai-community/gpt2": 0.05}  # With the most divergence.
-# One more than the layers that write keys or recur, and four more for each layer of experts.
-DELEGATES = {"gpt_oss": 11, "deepseek_v3": 7, "lfm2": 2, "mamba": 2}
+# One more than the layers that write keys or recur, and four for a layer of experts, or six if it picks groups.
+DELEGATES = {"gpt_oss": 11, "deepseek_v3": 9, "lfm2": 2, "mamba": 2}
 
 
 def assert_greedy_text_is_that_of_transformers(source, pte):

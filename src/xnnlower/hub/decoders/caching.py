@@ -34,7 +34,7 @@ def add_caches(module: fx.GraphModule, form: LanguageModel, method: str, is_imag
     for reader in readers:
         reader.replace_input_with(first_position, positions)
 
-    step = _Step(module, form, method, first_position, positions, is_image)
+    step = _Step(module, form, method, positions, is_image)
     for node in stateful_nodes(module):
         with graph.inserting_before(node):
             if node.target is attend:
@@ -54,7 +54,6 @@ class _Step:
     module: fx.GraphModule
     form: LanguageModel
     method: str
-    first_position: fx.Node
     positions: fx.Node
     is_image: fx.Node | None
     made: dict[object, fx.Node] = dataclasses.field(default_factory=dict)
@@ -87,7 +86,7 @@ class _Step:
             (_, heads, _, keys), values = _shape(operands(node)[1]), _shape(node)[3]
             node.target, elements = states.recur_from_state, heads * keys * values
         state = add_buffer(self.module, f"{self.method}_{node.name}", states.empty_state(elements))
-        node.args = *node.args, state, self._once(states.state_row, self.first_position)
+        node.args = *node.args, state, self._once(states.state_row, self.positions)
 
     def _once(self, function: Callable[..., Any], *arguments: Any) -> fx.Node:
         if (call := (function, *arguments)) not in self.made:

@@ -13,6 +13,11 @@ from xnnlower.quantization.graph.tidying import spell_products_as_linears
 aten = torch.ops.aten
 
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default)
+# ExecuTorch fixes the size of an uninitialized tensor at the example's, with no word.
+_AS_ZEROS: dict[Any, Any] = {
+    aten.new_empty.default: aten.new_zeros.default,
+    aten.empty_like.default: aten.zeros_like.default,
+}
 _VIEWS = (aten.slice.Tensor, aten.unsqueeze.default, aten.contiguous.default)
 
 
@@ -59,6 +64,7 @@ def _tidy(module: fx.GraphModule) -> None:
     """Drop the nodes that do nothing, since each costs time in every later step."""
     graph = module.graph
     for node in list(graph.nodes):
+        node.target = _AS_ZEROS.get(node.target, node.target)
         if node.target in opaque.FUNCTIONS:
             with graph.inserting_before(node):
                 call = graph.call_function(opaque.FUNCTIONS[node.target], node.args)

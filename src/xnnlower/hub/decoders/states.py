@@ -11,9 +11,9 @@ def empty_state(elements: int) -> torch.Tensor:
     return torch.zeros(1, 2, 1, elements)
 
 
-def state_row(first_position: torch.Tensor) -> torch.Tensor:
+def state_row(positions: torch.Tensor) -> torch.Tensor:
     """The runner's reset() keeps every buffer, so a chat starts afresh by reading the zeros. No NaN survives that."""
-    return first_position.clamp(max=1)
+    return positions[0, :1].clamp(max=1)
 
 
 def preceded_by_state(x: torch.Tensor, count: int, state: torch.Tensor, row: torch.Tensor) -> torch.Tensor:
