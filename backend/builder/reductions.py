@@ -22,7 +22,7 @@ _LONGEST_DYNAMIC_WINDOW = 2**16
 _LANES = (32, 16, 8)
 # Elements are added one after another, so rounding errors grow with their number.
 _LONGEST_SERIAL_SUM = 256
-_LONGEST_SINGLE_STAGE = 2**15
+_LONGEST_SINGLE_STAGE = 2**12
 
 
 def _reduced_shape(shape: Shape, axes: Collection[int]) -> Shape:
@@ -56,6 +56,10 @@ def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
     is_long = largest(product(x.shape[axis] for axis in run)) > _LONGEST_SERIAL_SUM
     if len(run) > 1 and run[-1] == order[-1] and (is_long or largest(x.shape[run[-1]]) >= min(_LANES)):
         run = run[:-1]
+    area = product(x.shape[axis] for axis in run)
+    may_part = x.is_rigid or count_varying(x.shape) < 2
+    if isinstance(area, Varying) and largest(area) > _LONGEST_SINGLE_STAGE and may_part:
+        run = run[-1:]  # Such an area can't be folded into a square, so it is taken row by row.
     end = order.index(run[-1]) + 1
     inner = order[end:]
     if x.is_rigid:

@@ -2,7 +2,8 @@
 
 It gives a delegate in a branch or loop no weights. Its default checks reject adaptive max pooling, which is outside the
 core set, yet has no decomposition to be preserved from. Operators outside the aten namespace pass. And they take the
-`len` of a split's first result, which fixes a dynamic batch at the example's size with no word.
+`len` of a split's first result, which fixes a dynamic batch at the example's size with no word. An uninitialized
+tensor is fixed likewise, and `empty_like` becomes an operator that the checks reject.
 """
 
 import itertools
@@ -57,4 +58,11 @@ def _split(x: torch.Tensor, split_size: int, dim: int = 0) -> list[torch.Tensor]
 SPLITS_AS_SLICES: dict[object, Callable[..., list[torch.Tensor]]] = {
     torch.ops.aten.split_with_sizes.default: _split_with_sizes,
     torch.ops.aten.split.Tensor: _split,
+}
+
+
+EMPTY_AS_ZEROS: dict[object, Callable[..., torch.Tensor]] = {
+    torch.ops.aten.empty.memory_format: lambda size, memory_format=None, **options: torch.zeros(size, **options),
+    torch.ops.aten.new_empty.default: torch.ops.aten.new_zeros.default,
+    torch.ops.aten.empty_like.default: torch.ops.aten.zeros_like.default,
 }

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from xnnlower.backend.errors import warn_of_fault
 from xnnlower.backend.operators.registry import aten
 from xnnlower.backend.reading.bodies import with_bodies
 from xnnlower.backend.reading.calls import tensors_of
-from xnnlower.backend.reading.stand_ins import SPLITS_AS_SLICES, STAND_INS
+from xnnlower.backend.reading.stand_ins import EMPTY_AS_ZEROS, SPLITS_AS_SLICES, STAND_INS
 from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import always_delegated, calls_in
 from xnnlower.partitioner.respelling import (
@@ -76,4 +77,7 @@ def _stand_ins(program: ExportedProgram, policy: Policy) -> dict[Any, Any]:
     splits = (node for node in calls_in(program) if node.target in (aten.chunk.default, *SPLITS_AS_SLICES))
     if any(isinstance(tensors_of(node)[0].shape[0], torch.SymInt) for node in splits):
         table |= SPLITS_AS_SLICES
+    empties = (node for node in calls_in(program) if node.target in EMPTY_AS_ZEROS)
+    if any(node.target is aten.empty_like.default or has_free_symbols(tensors_of(node)) for node in empties):
+        table |= EMPTY_AS_ZEROS
     return table

@@ -130,3 +130,15 @@ def test_a_split_keeps_the_batch_dynamic(split):
         dynamic=[{0: Dim("batch", max=5)}],
         others=[(torch.randn(n, 8),) for n in (1, 5)],
     )
+
+
+def test_uninitialized_tensors_keep_their_dynamic_size():
+    def filled(buffer, x):
+        buffer[:, :2], buffer[:, 2:] = x[:, :2] * 2, x[:, 2:] + 1
+        return buffer
+
+    def model(x):
+        return [filled(buffer, x) for buffer in (torch.empty_like(x), x.new_empty(x.shape), torch.empty(x.shape))]
+
+    others = [(torch.randn(rows, 4),) for rows in (2, 9)]
+    check(model, torch.randn(5, 4), dynamic=[{0: Dim("rows", max=9)}], others=others)

@@ -118,3 +118,12 @@ def test_very_long_reductions_stay_accurate(shape, axes):
     model = Model(lambda x: (x.mean(axes), x.var(axes), x.sum(axes)))
     dynamic = [{0: torch.export.Dim("batch", max=3)}]
     check(model, torch.rand(shape) + 3, dynamic=dynamic, others=[(torch.rand(1, *shape[1:]),)])
+
+
+@pytest.mark.parametrize(("batch", "axes"), [(1, ()), (1, (2,)), (1, (2, 3)), (2, (2, 3))])
+def test_the_mean_of_a_large_even_image_stays_accurate(batch, axes):
+    """Equal terms all round the same way, so the error of one long sum does not average out."""
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.AdaptiveAvgPool2d(1))
+    dynamic = [{axis: Dim(f"side{axis}", max=200) for axis in axes}]
+    others = [(torch.randn(batch, 3, 7, 9 if 3 in axes else 160),)] if axes else []
+    check(model, torch.ones(batch, 3, 120, 160), dynamic=dynamic, others=others)
