@@ -6,6 +6,7 @@ import itertools
 import math
 
 import torch
+from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
 from executorch.exir import EdgeCompileConfig, to_edge
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
@@ -63,7 +64,8 @@ def _exported(batch):
 
     example = [x for graph in graphs for x in graph.example]
     try:
-        program = export(together, example, [axes for graph in graphs for axes in graph.dynamic_shapes()])
+        with register_lstm_while_loop_decomposition(), register_gru_while_loop_decomposition():
+            program = export(together, example, [axes for graph in graphs for axes in graph.dynamic_shapes()])
     except Exception as error:
         raise NotOurs from error
     return program, [[Sample(graph, graph.example) for graph in graphs], *_other_sizes(program, graphs)]

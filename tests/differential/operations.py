@@ -559,6 +559,36 @@ def picked(draw, x):
     ])  # fmt: skip
 
 
+@operation(needs_exact=True, is_respelled=True, float32_roundings=8, float16_roundings=2)
+def experts(draw, x):
+    """Each row picks one or two matrices, large enough not to be copied. Some are picked by none."""
+    weights, choices = draw.constant([draw.randint(3, 5), 64, 64], x.dtype) / 8, draw.randint(1, 2)
+    product = draw.choice([
+        lambda rows, chosen: torch.einsum("ti,tkio->tko", rows, weights[chosen]),
+        lambda rows, chosen: torch.bmm(weights[chosen[:, 0]], rows[..., None]),
+    ])  # fmt: skip
+
+    def routed(x, y):
+        rows = F.pad(x.flatten(0, -2), (0, 64))[:, :64]
+        return product(rows, (rows[:, :choices].float() * 2).clamp(-1, 2).long())
+
+    return routed
+
+
+@operation(is_respelled=True, float32_roundings=16, float16_roundings=4)
+def recurrent(draw, x):
+    assert x.dim() == 3 and x.shape[1] <= 8  # A fixed length is unrolled.
+    (layer, gates), width, directions = draw.choice([(torch.lstm, 4), (torch.gru, 3)]), 4, draw.randint(1, 2)
+    shapes = [(gates * width, x.shape[2]), (gates * width, width), (gates * width,), (gates * width,)] * directions
+    weights = [draw.constant(shape, x.dtype) / x.shape[2] ** 0.5 / 2 for shape in shapes]
+
+    def run(x, y):
+        state = x.new_zeros(directions, x.shape[0], width)
+        return layer(x, [state, state] if gates == 4 else state, weights, True, 1, 0.0, False, directions == 2, True)[0]
+
+    return run
+
+
 @operation(needs_exact=True, is_respelled=True, float32_roundings=16)
 def detector_end(draw, x):
     assert x.dtype == torch.float32
