@@ -7,8 +7,10 @@ from types import FrameType
 from executorch.exir._serialize._named_data_store import NamedDataStore, NamedDataStoreOutput
 from executorch.exir.backend.backend_api import MethodProgramsPartitionerSpec
 from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.backend.utils import is_same_node
 from executorch.exir.passes.legalize_portable_dim_order_pass import LegalizePortableDimOrderPass
 from torch import fx
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 
 # After partitioning, these get a contiguous copy of a channels_last operand.
@@ -84,3 +86,11 @@ def _callers() -> Iterator[FrameType]:
         if module.startswith("executorch.exir.") and module != Partitioner.__module__:
             yield frame
         frame = frame.f_back
+
+
+def release(program: ExportedProgram) -> None:
+    """Two caches would keep a program that has been lowered, with all of its weights, for as long as the process."""
+    is_same_node.cache_clear()
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")])
+    if mode and mode.shape_env:
+        mode.shape_env.fake_tensor_cache.clear()

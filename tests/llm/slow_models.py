@@ -1,15 +1,20 @@
 """Whole exports of every family, and of pretrained models. `make test-llm` runs them."""
 
+import gc
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.llm import tiny
-from xnnlower import tools
+from xnnlower import XnnpackPartitioner, tools
 from xnnlower.hub.decoders import exporting, sessions
+from xnnlower.hub.decoders.files import LanguageModel
+from xnnlower.hub.decoders.tracing import trace
 from xnnlower.hub.texts import held_out_text
 from xnnlower.judging.logits import piece_ends
 from xnnlower.quantization.rounding import operators
+from xnnlower.support.report import no_progress
 
 pytestmark = pytest.mark.usefixtures("shared_child")
 PRETRAINED = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.13, "openai-community/gpt2": 0.05}  # With the most divergence.
@@ -87,3 +92,15 @@ def test_a_ruined_model_and_an_old_cpu_are_warned_of(xnnlower, tmp_path):
     report = tools.llm(tiny.save(tmp_path / "model", model), tmp_path / "model.pte", target="armv8")
     old_cpu, ruin = report.warnings
     assert "armv8.2" in old_cpu and report.closeness.decibels < 10 and "--quantize int8" in ruin
+
+
+def test_a_lowered_decoder_is_not_kept_alive():
+    def tables():
+        gc.collect()
+        return sum(type(x) in (torch.Tensor, torch.nn.Parameter) and x.shape == (263, 64) for x in gc.get_objects())
+
+    module, *_ = trace(tiny.decoder("qwen2", vocab_size=263, num_hidden_layers=1), 40, tiny.TEXT)
+    assert tables()
+    exporting.lower_decoder(module, LanguageModel(40, 16, 263, [], 200), XnnpackPartitioner(), no_progress)
+    del module
+    assert not tables()

@@ -182,3 +182,13 @@ def test_calibration_never_sees_the_held_out_text():
     samples = [tokenizer.decode(sample[0]) for sample in texts.calibration_samples(tokenizer, None, 512, [])]
     assert any("<turn>assistant: " in sample for sample in samples)
     assert not [line for line in texts.held_out_text().split(". ") if len(line) > 20 and line in "".join(samples)]
+
+
+def test_a_model_writes_varied_text_and_leaves_the_callers_seed():
+    model, tokenizer = tiny.decoder("qwen2"), tiny.tokenizer()
+    model.generation_config.update(top_k=1, eos_token_id=list(range(128)))
+    cues, state = [torch.zeros(1, 40, dtype=torch.int64)], torch.get_rng_state()
+    samples = torch.cat(texts.own_samples(model, tokenizer, cues, 12))
+    assert samples.shape[1] == 12 and len(samples.unique(dim=0)) == len(samples) > 1
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(torch.cat(texts.own_samples(model, tokenizer, cues, 12)), samples)

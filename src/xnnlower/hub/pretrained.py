@@ -78,11 +78,12 @@ class Pretrained:
     def _kind(self) -> Any:
         return AutoModelForCausalLM if _has_text_class(self.config) and not self.sees else AutoModelForImageTextToText
 
-    def outline(self) -> Any:
-        """The model with no weights, so nothing is downloaded yet."""
+    def weights(self) -> set[torch.Tensor]:
+        """Those that go into the file. They have only shapes, so nothing is downloaded yet."""
         with failing_as(f"can't build {self.name}"), torch.device("meta"):
-            config = copy.deepcopy(self.config)
-            return self._kind.from_config(config, trust_remote_code=self.trust_remote_code)
+            model = self._kind.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+        parts = [model] if self.sees else [model.get_decoder(), model.get_output_embeddings()]
+        return {tensor for part in parts for tensor in part.parameters()}
 
     def load(self, scratch: Path, notes: list[str]) -> Any:
         """It reads its matrices from their files, and from some in `scratch`, for as long as it is used."""

@@ -8,13 +8,16 @@ from typing import Any
 
 import jinja2
 import torch
+from transformers import GenerationConfig
 
-from xnnlower.support.errors import ToolError
+from xnnlower.support.errors import ToolError, failing_as
 from xnnlower.support.files import FilePath
 
 _SAMPLE_LENGTH = 512
 _FEWEST_TOKENS, _MOST_TOKENS = 256, 16384
 _CHAT_EVERY = 3
+_OWN_SAMPLES, _OWN_LENGTH, _CUE_LENGTH = 32, 192, 6
+OWN_TOKENS = _OWN_SAMPLES * _OWN_LENGTH
 _PROBES = (
     "The cat sat on the mat.",
     "Où est le café ? Ça va, Günther, señor.",
@@ -47,6 +50,17 @@ def calibration_samples(tokenizer: Any, path: FilePath | None, context: int, not
         for i, piece in enumerate(pieces)
     ]
     return [torch.tensor([sample[:context]]) for sample in samples]
+
+
+def own_samples(model: Any, tokenizer: Any, cues: list[torch.Tensor], context: int) -> list[torch.Tensor]:
+    """What the model writes after a few tokens from many places in `cues`. It is like what it was trained on."""
+    windows = torch.cat(cues, 1)[0].unfold(0, _CUE_LENGTH, 1)
+    picked = windows[torch.linspace(0, len(windows) - 1, _OWN_SAMPLES).long()].tolist()
+    starts = torch.tensor([opening_tokens(tokenizer) + cue for cue in picked])
+    model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=min(_OWN_LENGTH, context))
+    with torch.random.fork_rng(devices=[]), failing_as("it can't write text in transformers; give --calibration"):
+        torch.default_generator.manual_seed(0)
+        return list(model.generate(starts, attention_mask=torch.ones_like(starts))[:, None])
 
 
 def held_out_sample(tokenizer: Any, context: int) -> torch.Tensor:

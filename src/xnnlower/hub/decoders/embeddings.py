@@ -6,11 +6,10 @@ import torch
 from torch import fx
 
 from xnnlower.hub.decoders.attention import attend
-from xnnlower.hub.decoders.graphs import copy_of
 from xnnlower.hub.decoders.opaque import opaque
 from xnnlower.hub.decoders.tracing import agree
 from xnnlower.judging.logits import with_positions
-from xnnlower.quantization.graph.stored import add_buffer, drop_unused_tensors
+from xnnlower.quantization.graph.stored import add_buffer, copy_of, drop_unused_tensors
 from xnnlower.support.errors import ToolError
 
 aten = torch.ops.aten

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from xnnlower.hub.decoders import sessions
 from xnnlower.hub.decoders.embeddings import mark_embeddings, sees_in_blocks
 from xnnlower.hub.decoders.files import TOKENIZER_FILE, LanguageModel, tokenizer_folder
 from xnnlower.hub.decoders.lowering import lower_decoder
+from xnnlower.hub.decoders.quantizing import Calibration
 from xnnlower.hub.decoders.recurrences import recur
 from xnnlower.hub.decoders.resources import check_resources
 from xnnlower.hub.decoders.seeing import Eyes, ImageTrial
@@ -24,12 +26,10 @@ from xnnlower.hub.decoders.vocabulary import fit_vocabulary
 from xnnlower.hub.dependencies import require_for_tasks
 from xnnlower.hub.pretrained import Pretrained
 from xnnlower.hub.tokenizers import save_tokenizer
-from xnnlower.judging.logits import Closeness, Reference, piece_ends, sampled_surprise, with_positions
+from xnnlower.judging.logits import Closeness, Reference, piece_ends
 from xnnlower.partitioner.partitioner import XnnpackPartitioner
 from xnnlower.quantization.graph.siblings import merge_sibling_linears
-from xnnlower.quantization.journal import Journal
-from xnnlower.quantization.searching.sensitive_rows import Budget
-from xnnlower.quantization.searching.widths import Layer, quantize_weights
+from xnnlower.quantization.searching.widths import Layer
 from xnnlower.serialization.requirements import RECURRENCE_SINCE
 from xnnlower.stock.process import StockProcess
 from xnnlower.support.errors import ToolError
@@ -37,10 +37,6 @@ from xnnlower.support.files import FilePath, replacing
 from xnnlower.support.report import Progress
 
 _CHUNK = 128
-_JOURNAL_VERSION = 1  # Of how layers are rounded and kept.
-# With this share in 8 bits, the linears are as large as 4 bits with a 16-bit scale for every 32 weights.
-_WIDE_SHARE = 1 / 8
-_SENSITIVITY_SAMPLES, _SENSITIVITY_LENGTH = 4, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,16 +64,17 @@ def export(
 ) -> Exported:
     """Write the file and its tokenizer in a folder that is theirs alone, and try both in `process`."""
     tokenizer, context = pretrained.tokenizer, recipe.context
-    samples = texts.calibration_samples(tokenizer, recipe.calibration, context, notes) if recipe.bits else []
+    calibration = Calibration.of(pretrained, recipe.bits, recipe.calibration, context, notes) if recipe.bits else None
     held_out = texts.held_out_sample(tokenizer, context)
     viewing = None if recipe.text_only else _viewing(pretrained, context, notes)
     pretrained = dataclasses.replace(pretrained, sees=viewing is not None)
-    progress(check_resources(pretrained, recipe.bits, sum(map(torch.numel, samples)), path.parent))
+    progress(check_resources(pretrained, recipe.bits, calibration.passes if calibration else 0, path.parent))
     ids = save_tokenizer(tokenizer, tokenizer_folder(path), process, notes)
 
     model = pretrained.load(path.with_name("weights"), notes)
     progress("Tracing")
     try:
+        samples = calibration.samples if calibration else []
         _check_vocabulary([held_out, *samples], model.get_input_embeddings().num_embeddings)
         module, logits, positions, eyes = _trace(model, recipe, held_out, viewing, notes)
     except ToolError as reason:
@@ -94,9 +91,8 @@ def export(
 
     merge_sibling_linears(module)
     layers = []
-    if recipe.bits:
-        inputs = _JOURNAL_VERSION, pretrained.version(), recipe.bits, [each.tolist() for each in samples]
-        layers = _quantize(module, samples, recipe.bits, Journal(recipe.journal, inputs), progress)
+    if calibration:
+        layers = calibration.quantize(module, pretrained, recipe.journal, path.with_name("writer"), progress)
         layers += eyes.quantize(progress) if eyes else []
     progress("Computing the reference")
     reference, trial = Reference.of(module, held_out, rows, usable), eyes and ImageTrial.of(module, eyes, usable)
@@ -104,6 +100,7 @@ def export(
     with replacing(path) as file:
         file.writelines(lower_decoder(module, form, recipe.partitioner, progress, eyes))
     del module
+    gc.collect()  # Graphs are cycles, and the check needs the memory of their weights.
 
     progress("Checking on ExecuTorch's runtime")
     got = torch.from_numpy(process.call("apply", sessions.logits_after, str(path), held_out[0].tolist(), ends))
@@ -161,12 +158,3 @@ def _check_runtime(module: fx.GraphModule, target: Target) -> None:
     is_recurrent = any(node.target is recur for node in stateful_nodes(module))
     if is_recurrent and target.runtime and not target.has_runtime(RECURRENCE_SINCE):
         raise ToolError(f"its recurrent layers need an operator that ExecuTorch has from {RECURRENCE_SINCE} on")
-
-
-def _quantize(
-    module: fx.GraphModule, samples: list[torch.Tensor], bits: int, journal: Journal, progress: Progress
-) -> list[Layer]:
-    some = samples[:: -(-len(samples) // _SENSITIVITY_SAMPLES)]
-    short = [with_positions(sample[:, :_SENSITIVITY_LENGTH]) for sample in some]
-    budget = Budget(_WIDE_SHARE, short, sampled_surprise) if bits < 8 else None
-    return quantize_weights(module, list(map(with_positions, samples)), bits, budget, progress, journal)

@@ -13,11 +13,6 @@ from xnnlower.quantization.graph.tidying import spell_products_as_linears
 aten = torch.ops.aten
 
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default)
-# ExecuTorch fixes the size of an uninitialized tensor at the example's, with no word.
-_AS_ZEROS: dict[Any, Any] = {
-    aten.new_empty.default: aten.new_zeros.default,
-    aten.empty_like.default: aten.zeros_like.default,
-}
 _VIEWS = (aten.slice.Tensor, aten.unsqueeze.default, aten.contiguous.default)
 
 
@@ -45,13 +40,6 @@ def plain_graph(model: torch.nn.Module, example: tuple[torch.Tensor, ...], sizes
     return module
 
 
-def copy_of(module: fx.GraphModule) -> fx.GraphModule:
-    """With a graph of its own, and the same tensors."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    return fx.GraphModule(module, graph)
-
-
 def _plain_module(program: torch.export.ExportedProgram) -> fx.GraphModule:
     """Without the checks on its inputs, which would refuse one token now and one position later."""
     checked, graph = program.module(check_guards=False), fx.Graph()
@@ -64,7 +52,6 @@ def _tidy(module: fx.GraphModule) -> None:
     """Drop the nodes that do nothing, since each costs time in every later step."""
     graph = module.graph
     for node in list(graph.nodes):
-        node.target = _AS_ZEROS.get(node.target, node.target)
         if node.target in opaque.FUNCTIONS:
             with graph.inserting_before(node):
                 call = graph.call_function(opaque.FUNCTIONS[node.target], node.args)

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.export import Dim, ExportedProgram
 
+from xnnlower.backend.insides import release
 from xnnlower.hub.decoders.caching import add_caches
 from xnnlower.hub.decoders.embeddings import decoder_of, embedding_of, flagged
 from xnnlower.hub.decoders.files import DECODER, EMBEDDING, VISION, LanguageModel
@@ -40,7 +41,10 @@ def lower_decoder(
         constants = form.constant_methods() | (eyes.viewing.sight.constant_methods() if eyes else {})
         edge = to_edge(programs, partitioner, constants)
         progress("Planning memory")
-        return to_pieces(edge)
+        pieces = to_pieces(edge)
+    for program in programs.values():
+        release(program)
+    return pieces
 
 
 def _in_memory(weight: torch.Tensor) -> torch.Tensor:

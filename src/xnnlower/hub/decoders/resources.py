@@ -1,4 +1,4 @@
-"""What an export will take, from the model's shape alone. The 4-bit factors fit exports of 135M and 1.2B weights."""
+"""What an export will take, from the model's shape alone. The 4-bit factors fit exports of 135M to 4B weights."""
 
 import shutil
 from pathlib import Path
@@ -11,21 +11,18 @@ from xnnlower.runtime.timing import seconds_taken
 from xnnlower.support.errors import ToolError
 
 _GIB = 2**30
-_LIBRARIES = 1.5 * _GIB
+_LIBRARIES = 2.0 * _GIB  # With a backward pass through a small model.
 # Bytes for each weight, by its bits: in memory at the peak, and on disk for the rounded layers, a draft and the file.
-_MEMORY = {4: 2.4, 8: 4.0, None: 13.0}
+_MEMORY = {4: 2.5, 8: 4.0, None: 13.0}
 _DISK = {4: 2.3, 8: 3.0, None: 8.0}
 _SECONDS_FOR_A_TENSOR = 0.5  # Of tracing and lowering.
 _SECONDS_FOR_AN_EXPERT = 1.2  # The same, for each of its two matrices.
 _SECONDS_FOR_A_WEIGHT = 3e-7  # Of reading, rounding and writing.
-_PRODUCTS_FOR_A_TOKEN = 2.0  # For each weight: the layers themselves, and their inputs' moments.
 
 
-def check_resources(pretrained: Pretrained, bits: int | None, calibration_tokens: int, folder: Path) -> str:
-    """Refuse what cannot fit. Otherwise, a sentence on what it takes."""
-    model = pretrained.outline()
-    parts = [model] if pretrained.sees else [model.get_decoder(), model.get_output_embeddings()]
-    tensors = {tensor for part in parts for tensor in part.parameters()}
+def check_resources(pretrained: Pretrained, bits: int | None, passes: int, folder: Path) -> str:
+    """Refuse what cannot fit. Otherwise, a sentence on what it takes. `passes` counts tokens through the weights."""
+    tensors = pretrained.weights()
     weights = sum(map(torch.numel, tensors))
     memory = _LIBRARIES + _MEMORY[bits] * weights
     # Adapted layers and experts are saved again in float32.
@@ -42,7 +39,7 @@ def check_resources(pretrained: Pretrained, bits: int | None, calibration_tokens
             f"exporting {pretrained.name} takes about {disk / _GIB:.1f} GiB on the output's disk, which has "
             f"{free / _GIB:.1f} free{advice}"
         )
-    products = _PRODUCTS_FOR_A_TOKEN * calibration_tokens * _seconds_for_a_product()
+    products = passes * _seconds_for_a_product()
     experts = sum(len(x) for x in tensors if x.dim() == 3 and x.shape[1] > 1)
     lowering = len(tensors) * _SECONDS_FOR_A_TENSOR + experts * _SECONDS_FOR_AN_EXPERT
     seconds = lowering + weights * (_SECONDS_FOR_A_WEIGHT + products)

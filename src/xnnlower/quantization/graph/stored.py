@@ -50,6 +50,13 @@ def call_like(origin: fx.Node, function: Callable[..., Any], *arguments: Any) ->
     return node
 
 
+def copy_of(module: fx.GraphModule, copies: dict[fx.Node, fx.Node] | None = None) -> fx.GraphModule:
+    """With a graph of its own, and the same tensors. `copies` gets the new node for each old one."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {} if copies is None else copies))
+    return fx.GraphModule(module, graph)
+
+
 def replace_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Each parameter and buffer. Those that are tied stay so."""
     changed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # The old one is held, so that its id is not reused.

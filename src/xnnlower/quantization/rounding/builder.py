@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from xnnlower.quantization.graph.parts import Part
-from xnnlower.quantization.graph.stored import add_buffer, call_like, drop_unused_tensors
+from xnnlower.quantization.graph.stored import add_buffer, call_like, copy_of, drop_unused_tensors
 from xnnlower.quantization.graph.tidying import set_operands
 from xnnlower.quantization.measuring.grids import Grid
 from xnnlower.quantization.rounding import operators
@@ -18,11 +18,8 @@ class Builder:
     """Edits a copy of the float module, which shares its tensors. Nodes are given as the original's."""
 
     def __init__(self, module: fx.GraphModule, in_place: bool = False) -> None:
-        self.module, self._copies = module, {node: node for node in module.graph.nodes if in_place}
-        if not in_place:
-            graph = fx.Graph()
-            graph.output(graph.graph_copy(module.graph, self._copies))
-            self.module = fx.GraphModule(module, graph)
+        self._copies = {node: node for node in module.graph.nodes if in_place}
+        self.module = module if in_place else copy_of(module, self._copies)
         self.weights: dict[fx.Node, Step] = {}
         self._names: dict[int, str] = {}
 
