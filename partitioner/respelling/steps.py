@@ -15,6 +15,7 @@ from xnnlower.backend.reading.stand_ins import EMPTY_AS_ZEROS, SPLITS_AS_SLICES,
 from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import always_delegated, calls_in
 from xnnlower.partitioner.respelling import (
+    body_views,
     body_weights,
     bounds,
     branch_results,
@@ -35,7 +36,7 @@ _ROUNDS = (
     (bounds,),
     (experts, picking, suppression, regions),
     (empty_rows,),
-    (complex_numbers, integer_products, body_weights, branch_results, indices),
+    (complex_numbers, integer_products, body_weights, branch_results, body_views, indices),
 )
 
 

@@ -6,8 +6,8 @@ import itertools
 import math
 
 import torch
-from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
 from executorch.exir import EdgeCompileConfig, to_edge
+from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from tests.differential.graphs import LARGEST_DYNAMIC, Graph

@@ -75,3 +75,20 @@ def test_a_branch_packs_a_buffer_that_no_method_writes():
 
     lowered = check(frozen(model, cache=torch.randn(4, 4)), torch.rand(2, 4), outside=["cond"], delegates=3)
     assert lowered.ops["FullyConnected"] and not lowered.ops["BatchMatrixMultiply"]
+
+
+def test_a_body_that_views_what_it_is_given_reads_the_right_memory():
+    def model(table, rows):
+        table = table + 1
+
+        def picked(row):
+            return table.view(-1, 2).atan().sum(0) + row.reshape(2, 2).atan().sum(0)
+
+        def step(state, row):
+            return state.view(2, 1).atan().view(2) + picked(row), picked(row) * 2
+
+        branch = torch.cond(rows.sum() > 0, lambda: table.flatten().atan(), lambda: table.view(-1).erf())
+        return *scan(step, torch.ones(2), rows), map_rows(picked, rows), branch
+
+    table, rows = torch.randn(3, 4), torch.randn(5, 4)
+    check(model, table, rows, others=[(-table, -rows)], outside=None, delegates=None)
