@@ -7,15 +7,17 @@ from xnnlower.support.errors import ToolError, failing_as
 
 
 def require_for_tasks(*modules: str) -> None:
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise ToolError(f"this needs {missing[0]}, which xnnlower's extra `hub` installs: pip install '.[hub]'")
+    _require(modules, "this needs", "hub")
 
 
 def require_for_decoders(*modules: str) -> None:
+    _require(modules, "language models need", "llm")
+
+
+def _require(modules: tuple[str, ...], who_needs: str, extra: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise ToolError(
-            f"language models need {missing[0]}, which xnnlower's extra `llm` installs: pip install '.[llm]'"
-        )
+        command = f"pip install '.[{extra}]'"
+        raise ToolError(f"{who_needs} {missing[0]}, which xnnlower's extra `{extra}` installs: {command}")
 
 
 def require_attention_kernels() -> None:

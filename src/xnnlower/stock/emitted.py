@@ -14,7 +14,7 @@ from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSeria
 from torch import Tensor
 
 from xnnlower.backend.ir.weights import raw_bytes
-from xnnlower.stock.views import place_views
+from xnnlower.stock.views import added, place_views
 
 _ALIGNMENT = 16
 _MOST_ZEROS_STORED = 4096  # Bytes. Clearing a buffer takes some room too.
@@ -126,15 +126,11 @@ def _initialize(plans: list[schema.ExecutionPlan], state: Mapping[str, Tensor], 
 def _clear_once(plan: schema.ExecutionPlan, buffers: list[schema.Tensor], is_first_call: schema.Tensor) -> None:
     """Module zeroes the memory that it plans, but an app may bring its own. So loading sets a flag, and the first call
     that finds it set clears the buffers, and then the flag."""
-
-    def added(value: schema.KernelTypes) -> int:
-        plan.values.append(schema.EValue(value))
-        return len(plan.values) - 1
-
     plan.operators.append(schema.Operator("aten::zeros", "out"))
     calls = []
     for tensor in (*buffers, is_first_call):
-        sizes, target = added(schema.IntList([added(schema.Int(size)) for size in tensor.sizes])), added(tensor)
+        sizes = added(plan, schema.IntList([added(plan, schema.Int(size)) for size in tensor.sizes]))
+        target = added(plan, tensor)
         calls.append(schema.KernelCall(len(plan.operators) - 1, [sizes, target, target]))
     start = [schema.JumpFalseCall(target, 1 + len(calls)), *calls]
     (chain,) = plan.chains

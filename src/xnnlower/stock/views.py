@@ -20,18 +20,19 @@ torch.library.register_fake(_NAME, lambda x, start, count: x.new_empty(count, x.
 rows_in_place = torch.ops.xnnlower.rows_in_place.default
 
 
+def added(plan: schema.ExecutionPlan, value: schema.KernelTypes) -> int:
+    """The new value's index."""
+    plan.values.append(schema.EValue(value))
+    return len(plan.values) - 1
+
+
 def place_views(plan: schema.ExecutionPlan) -> None:
     """Turn each `rows_in_place` of an emitted method into what the stock runtime can run."""
     if (operator := schema.Operator(_NAME, "out")) not in plan.operators:
         return
     index = plan.operators.index(operator)
     plan.operators[index] = schema.Operator("aten::empty", "out")
-
-    def added(value: schema.KernelTypes) -> int:
-        plan.values.append(schema.EValue(value))
-        return len(plan.values) - 1
-
-    no_format = added(schema.Null())
+    no_format = added(plan, schema.Null())
     for call in (each.instr_args for each in plan.chains[0].instructions):
         if isinstance(call, schema.KernelCall) and call.op_index == index:
             buffer, start, _, view, _ = (plan.values[argument].val for argument in call.args)
@@ -40,5 +41,5 @@ def place_views(plan: schema.ExecutionPlan) -> None:
             place, width = buffer.allocation_info, buffer.sizes[-1]
             high, low = divmod(place.memory_offset + start.int_val * width * torch.float32.itemsize, 2**32)
             view.allocation_info = dataclasses.replace(place, memory_offset_low=low, memory_offset_high=high)
-            sizes = added(schema.IntList([call.args[2], added(schema.Int(width))]))
+            sizes = added(plan, schema.IntList([call.args[2], added(plan, schema.Int(width))]))
             call.args = [sizes, no_format, *call.args[3:]]
