@@ -1,5 +1,6 @@
 """Means, sums and maxima over any axes. Reduced axes stay, at size 1."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Collection
@@ -11,11 +12,11 @@ from xnnlower.backend.builder.elementwise import add, as_tensor, divide, multipl
 from xnnlower.backend.builder.movement import narrow, pad
 from xnnlower.backend.builder.products import matmul
 from xnnlower.backend.builder.tensor import Tensor
-from xnnlower.backend.builder.windows import running_total
+from xnnlower.backend.builder.windows import Slide, pool, running_total
 from xnnlower.backend.errors import NeedsStaticSize
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.sizes import Shape, Size, Varying, count_varying, largest, may_be_empty, product
+from xnnlower.backend.ir.sizes import Shape, Size, Varying, count_varying, largest, may_be_empty, planned, product
 from xnnlower.serialization.graph import SAME_PADDING, Op, Pooling
 
 _LONGEST_DYNAMIC_WINDOW = 2**16
@@ -23,6 +24,7 @@ _LANES = (32, 16, 8)
 # Elements are added one after another, so rounding errors grow with their number.
 _LONGEST_SERIAL_SUM = 256
 _LONGEST_SINGLE_STAGE = 2**12
+_STRETCH = 25  # The most taps that a depthwise kernel has.
 
 
 def _reduced_shape(shape: Shape, axes: Collection[int]) -> Shape:
@@ -58,7 +60,7 @@ def _mean_groups(x: Tensor, reduced: list[int]) -> list[list[int]]:
         run = run[:-1]
     area = product(x.shape[axis] for axis in run)
     may_part = x.is_rigid or count_varying(x.shape) < 2
-    if isinstance(area, Varying) and largest(area) > _LONGEST_SINGLE_STAGE and may_part:
+    if _is_too_long(area) and may_part:
         run = run[-1:]  # Such an area can't be folded into a square, so it is taken row by row.
     end = order.index(run[-1]) + 1
     inner = order[end:]
@@ -93,9 +95,27 @@ def _mean_in_stages(source: Node) -> Node:
     return scaled(Tensor.of(result), rows * columns / area).contiguous()
 
 
+def _mean_of_stretches(x: Tensor, axis: int, axes: Collection[int]) -> Tensor:
+    """A dynamic axis can't be folded, so a filter sums it stretch by stretch. Zeros fill the last one."""
+    column = functools.reduce(lambda part, other: narrow(part, other, 0, 1), set(range(x.rank)) - {axis}, x)
+    counts = add(Tensor.of(nodes.zeros_along(column.reshape((x.shape[axis],)).contiguous(), 0)), 1.0)
+    stretch = Slide(_STRETCH, _STRETCH, after=_STRETCH - 1)
+    while planned(x.shape[axis]) > _LONGEST_SERIAL_SUM:
+        x, counts = pool(Op.DepthwiseConv2d, x, {axis: stretch}), pool(Op.DepthwiseConv2d, counts, {0: stretch})
+    return divide(mean(x, axes), mean(counts, [0]))
+
+
+def _is_too_long(size: Size) -> bool:
+    return isinstance(size, Varying) and planned(size) > _LONGEST_SINGLE_STAGE
+
+
 def mean(x: Tensor, axes: Collection[int]) -> Tensor:
     if any(may_be_empty(x.shape[axis]) for axis in axes):
         return divide(total(x, axes), count(x, axes))
+    for axis in axes:
+        if _is_too_long(x.unexpanded().shape[axis]) and not any(map(may_be_empty, x.shape)):
+            with contextlib.suppress(NeedsStaticSize):
+                return _mean_of_stretches(x, axis, axes)
     shape = _reduced_shape(x.shape, axes)
     x, pieces = _pieces(x, axes)
     kept = _reduced_shape(x.shape, pieces)

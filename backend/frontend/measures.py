@@ -3,7 +3,7 @@
 from xnnlower.backend.errors import NeedsStaticSize
 from xnnlower.backend.ir import nodes
 from xnnlower.backend.ir.graph import Node
-from xnnlower.backend.ir.kinds import FLOAT, Virtual
+from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.ir.sizes import Size, Varying, may_be_empty, replaced
 
 
@@ -38,8 +38,4 @@ class Measures:
     def _beside(self, size: Varying) -> Node:
         node, axis = self._axes[size]
         self._settled.add(size)  # So that all which is computed from the size is shared.
-        for other in range(node.rank):
-            node = node if other == axis else nodes.narrow(node, other, 0, 1)
-        # Padding, unlike multiplying by zero, is clean whatever the values are.
-        column = nodes.reshape(nodes.convert(node, FLOAT), (1, size))
-        return nodes.reshape(nodes.narrow(nodes.pad_axis(column, 0, 1, 0), 0, 0, 1), (size,))
+        return nodes.zeros_along(node, axis)

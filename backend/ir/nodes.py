@@ -114,6 +114,16 @@ def zeros(size: Size) -> Node:
     return Node(Virtual.ZEROS, (), (size,)) if isinstance(size, Varying) else constant(torch.zeros(size))
 
 
+def zeros_along(source: Node, axis: int) -> Node:
+    """As many as the axis has elements."""
+    size = source.shape[axis]
+    for other in range(source.rank):
+        source = source if other == axis else narrow(source, other, 0, 1)
+    # Padding, unlike multiplying by zero, is clean whatever the values are.
+    column = reshape(convert(source, FLOAT), (1, size))
+    return reshape(narrow(pad_axis(column, 0, 1, 0), 0, 0, 1), (size,))
+
+
 def unary(op: Op | Virtual, source: Node, params: Any = None, bounds: wire.Bounds | None = None) -> Node:
     return Node(op, (source,), source.shape, params, bounds=bounds, type=source.type)
 

@@ -127,3 +127,13 @@ def test_the_mean_of_a_large_even_image_stays_accurate(batch, axes):
     dynamic = [{axis: Dim(f"side{axis}", max=200) for axis in axes}]
     others = [(torch.randn(batch, 3, 7, 9 if 3 in axes else 160),)] if axes else []
     check(model, torch.ones(batch, 3, 120, 160), dynamic=dynamic, others=others)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_statistics_of_a_long_recording_stay_accurate(dtype):
+    def recording(length):
+        return torch.cat([torch.randn(1, length // 9, 16), torch.full((1, length - length // 9, 16), 0.3)], 1).to(dtype)
+
+    model = each(lambda x: x.mean(1), lambda x: x[..., 0].mean(), lambda x: F.group_norm(x.mT, 16))
+    dynamic, others = [{1: Dim("length", max=90_000)}], [(recording(length),) for length in (20, 26, 90_000)]
+    check(model, recording(5000), dynamic=dynamic, others=others, tolerance=2e-5 if dtype == torch.float32 else 2e-3)
