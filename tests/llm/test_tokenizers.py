@@ -109,7 +109,7 @@ STYLES = {
 @pytest.mark.parametrize("style", STYLES)
 def test_the_runner_gives_the_tokens_and_text_of_transformers(style, shared_child, tmp_path):
     tokenizer, notes, file = STYLES[style](), [], tmp_path / "tokenizer.json"
-    assert save_tokenizer(tokenizer, tmp_path, shared_child, notes) == list(range(len(tokenizer)))
+    assert save_tokenizer(tokenizer, len(tokenizer), tmp_path, shared_child, notes) == list(range(len(tokenizer)))
     assert any("NFC" in note for note in notes) == (style == "qwen")
     samples = texts(400, 1, [token.content for token in tokenizer.added_tokens_decoder.values()])
     for text, (tokens, shown) in zip(samples, sessions.round_trips(str(file), samples), strict=True):
@@ -134,7 +134,16 @@ def test_the_runner_gives_the_tokens_and_text_of_transformers(style, shared_chil
 )
 def test_what_differs_is_refused(parts, told, shared_child, tmp_path):
     with pytest.raises(ToolError, match=told):
-        save_tokenizer(changed(tiny.tokenizer(), **parts), tmp_path, shared_child, [])
+        save_tokenizer(changed(tiny.tokenizer(), **parts), 1000, tmp_path, shared_child, [])
+
+
+def test_an_added_token_without_an_embedding_is_plain_text(shared_child, tmp_path):
+    tokenizer, notes, text = tiny.tokenizer(), [], "a <picture> b"
+    rows, plain = len(tokenizer), tokenizer(text, add_special_tokens=False)["input_ids"]
+    tokenizer.add_tokens(["<picture>"], special_tokens=True)
+    assert save_tokenizer(tokenizer, rows, tmp_path, shared_child, notes) == list(range(rows))
+    assert sessions.round_trips(str(tmp_path / "tokenizer.json"), [text]) == [(plain, text)]
+    assert "<picture>" in notes[0]
 
 
 def test_a_gap_among_the_ids_hides_no_token():

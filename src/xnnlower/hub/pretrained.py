@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -78,10 +80,20 @@ class Pretrained:
     def _kind(self) -> Any:
         return AutoModelForCausalLM if _has_text_class(self.config) and not self.sees else AutoModelForImageTextToText
 
-    def weights(self) -> set[torch.Tensor]:
-        """Those that go into the file. They have only shapes, so nothing is downloaded yet."""
+    @functools.cached_property
+    def _outline(self) -> Any:
+        """The model with only the shapes of its weights, so that nothing is downloaded yet."""
         with failing_as(f"can't build {self.name}"), torch.device("meta"):
-            model = self._kind.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+            return self._kind.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+
+    @property
+    def embedded_tokens(self) -> int:
+        """At most. An adapter may bring a longer table than its base has."""
+        return self._outline.get_input_embeddings().num_embeddings if self.base == self.name else sys.maxsize
+
+    def weights(self) -> set[torch.Tensor]:
+        """The shapes of those that go into the file."""
+        model = self._outline
         parts = [model] if self.sees else [model.get_decoder(), model.get_output_embeddings()]
         return {tensor for part in parts for tensor in part.parameters()}
 

@@ -27,8 +27,11 @@ def check_folder(output: FilePath, model: FilePath) -> None:
         raise ToolError(f"can't save the tokenizer in {folder}: it is also an input of this command")
 
 
-def save_tokenizer(tokenizer: Any, folder: Path, process: StockProcess, notes: list[str]) -> list[int]:
-    """In a form with which the runner gives transformers' tokens and text. Returns the ids of all tokens."""
+def save_tokenizer(tokenizer: Any, rows: int, folder: Path, process: StockProcess, notes: list[str]) -> list[int]:
+    """In a form with which the runner gives transformers' tokens and text. Returns the ids of all tokens.
+
+    Added tokens past the `rows` of the model's embedding are left out, since a prompt that spelled one would fail.
+    """
     from xnnlower.hub.tokenizer_rewriting import composes, for_runner
 
     with failing_as("can't save the tokenizer"):
@@ -38,8 +41,13 @@ def save_tokenizer(tokenizer: Any, folder: Path, process: StockProcess, notes: l
     stored = json.loads(file.read_bytes())
     if (kind := stored["model"]["type"]) != "BPE":
         raise ToolError(f"{_REFUSAL}: it is a {kind} model, and the runner has only BPE")
+    unknown = [token["content"] for token in stored["added_tokens"] if token["id"] >= rows]
+    stored["added_tokens"] = [token for token in stored["added_tokens"] if token["id"] < rows]
     file.write_text(json.dumps(for_runner(stored), ensure_ascii=False), encoding="utf-8")
-    _try_in_runner(tokenizer, file, process)
+    probes = [text for text in tokenizer_probes(tokenizer) if not any(name in text for name in unknown)]
+    _try_in_runner(tokenizer, probes, file, process)
+    if unknown:
+        notes.append(f"Added tokens that the model has no embedding for, such as {unknown[0]}, are plain text.")
     if composes(stored):
         notes.append("The runner can't compose Unicode. Typed text is composed already; give it other text in NFC.")
     return sorted(token_ids(stored).values())
@@ -63,8 +71,7 @@ def _in_runner(process: StockProcess, *call: Any) -> Any:
         raise ToolError(f"{_REFUSAL}: {logged[1] if logged else failure}") from failure
 
 
-def _try_in_runner(tokenizer: Any, file: Path, process: StockProcess) -> None:
-    probes = tokenizer_probes(tokenizer)
+def _try_in_runner(tokenizer: Any, probes: list[str], file: Path, process: StockProcess) -> None:
     trips = _in_runner(process, sessions.round_trips, str(file.resolve()), probes)
     for text, (tokens, shown) in zip(probes, trips, strict=True):
         expected = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

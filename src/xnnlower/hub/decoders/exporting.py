@@ -69,7 +69,7 @@ def export(
     viewing = None if recipe.text_only else _viewing(pretrained, context, notes)
     pretrained = dataclasses.replace(pretrained, sees=viewing is not None)
     progress(check_resources(pretrained, recipe.bits, calibration.passes if calibration else 0, path.parent))
-    ids = save_tokenizer(tokenizer, tokenizer_folder(path), process, notes)
+    ids = save_tokenizer(tokenizer, pretrained.embedded_tokens, tokenizer_folder(path), process, notes)
 
     model = pretrained.load(path.with_name("weights"), notes)
     progress("Tracing")
