@@ -27,8 +27,9 @@ def resized(
         apart = divide(apart, clamp(scale, low=1) if isinstance(scale, Tensor) else max(scale, 1))
         weights = _cubic(apart, -0.5) if is_cubic else _tent(apart)
         matrix = divide(weights, clamp(total(weights, [1]), low=2.0**-20))
-    elif mode == "nearest":
-        matrix = _tent(subtract(minimum(unary(Op.Floor, multiply(rows, scale)), last), columns))
+    elif mode.startswith("nearest"):
+        places = multiply(rows if mode == "nearest" else add(rows, 0.5), scale)
+        matrix = _tent(subtract(minimum(unary(Op.Floor, places), last), columns))
     else:
         places = multiply(rows, scale) if align_corners else subtract(multiply(add(rows, 0.5), scale), 0.5)
         if is_cubic:

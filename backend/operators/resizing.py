@@ -67,17 +67,31 @@ def _probe(values: torch.Tensor, rank: int, new: int, factor: float | None, **op
     return functional.interpolate(image, **target, **options).reshape(len(values), new)  # type: ignore[arg-type]
 
 
-@lowers(
-    aten.upsample_nearest1d.vec,
-    aten.upsample_nearest2d.vec,
-    aten.upsample_nearest3d.vec,
-    traits=Trait.MOVES | Trait.PRESERVED,
-    ignored=["output_size"],
-    limits=f"unless a whole factor enlarges it, a static axis ends up at most {2 * MOST_RUNS} long; {_DYNAMIC}",
-)
+_NEAREST: dict[str, Any] = {
+    "traits": Trait.MOVES | Trait.PRESERVED,
+    "ignored": ["output_size"],
+    "limits": f"unless a whole factor enlarges it, a static axis ends up at most {2 * MOST_RUNS} long; {_DYNAMIC}",
+}
+
+
+@lowers(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec, **_NEAREST)
 def nearest(x: Tensor, scale_factors: list[float] | None, out: Result, finite: bool) -> Tensor:
-    axes = list(_axes(x, scale_factors, out))
-    factors = {axis.position: times for axis in axes if (times := _repeats(axis, x.rank))}
+    return _picked(x, list(_axes(x, scale_factors, out)), finite, "nearest")
+
+
+@lowers(
+    aten._upsample_nearest_exact1d.vec,
+    aten._upsample_nearest_exact2d.vec,
+    aten._upsample_nearest_exact3d.vec,
+    **_NEAREST,
+)
+def nearest_exact(x: Tensor, scale_factors: list[float] | None, out: Result, finite: bool) -> Tensor:
+    """It measures from the middle of a pixel, where the other does from its corner."""
+    return _picked(x, list(_axes(x, scale_factors, out)), finite, "nearest-exact")
+
+
+def _picked(x: Tensor, axes: Sequence[_Axis], finite: bool, mode: str) -> Tensor:
+    factors = {axis.position: times for axis in axes if (times := _repeats(axis, x.rank, mode))}
     if x.is_rigid and len(factors) == len(axes) and count_varying(axis.old for axis in axes):
         return _enlarged(x, axes, factors, finite, mode="nearest")
     for axis in axes:
@@ -86,26 +100,27 @@ def nearest(x: Tensor, scale_factors: list[float] | None, out: Result, finite: b
         elif isinstance(axis.old, int) and isinstance(axis.new, int):
             if axis.new > 2 * MOST_RUNS:
                 raise Unsupported("resizing this long an axis takes too many slices", "Resize by a whole factor.")
-            x = gather(x, axis.position, _nearest_indices(axis, x.rank))
+            x = gather(x, axis.position, _nearest_indices(axis, x.rank, mode))
         elif axis.step:
-            x = stepped(x, axis.position, 0, axis.new, axis.step)
+            x = stepped(x, axis.position, 0 if mode == "nearest" else axis.step // 2, axis.new, axis.step)
         else:
-            x = _by_matrices(x, [axis], finite, mode="nearest")
+            x = _by_matrices(x, [axis], finite, mode)
     return x
 
 
-def _nearest_indices(axis: _Axis, rank: int) -> list[int]:
+def _nearest_indices(axis: _Axis, rank: int, mode: str) -> list[int]:
     """At the largest size."""
     places = torch.arange(float(planned(axis.old)))[None]
-    return _probe(places, rank, planned(axis.new), axis.factor, mode="nearest")[0].long().tolist()
+    return _probe(places, rank, planned(axis.new), axis.factor, mode=mode)[0].long().tolist()
 
 
-def _repeats(axis: _Axis, rank: int) -> int | None:
+def _repeats(axis: _Axis, rank: int, mode: str) -> int | None:
     """How often nearest resizing repeats each pixel, if it does that. Eager's rounding can make it miss one."""
     times = axis.new // axis.old if isinstance(axis.old, int) else axis.times
     if not (isinstance(times, int) and times) or planned(axis.old) > _LONGEST_PROBED:
         return None
-    return times if _nearest_indices(axis, rank) == [i // times for i in range(times * planned(axis.old))] else None
+    repeated = [i // times for i in range(times * planned(axis.old))]
+    return times if _nearest_indices(axis, rank, mode) == repeated else None
 
 
 @lowers(

@@ -65,6 +65,13 @@ def test_resizing_between_any_sizes():
     check_between(Model(model, wider=nn.Conv2d(2, 32, 1)), (1, 2, 12, 13), {2: (6, 14), 3: (6, 17)}, config=UNCHECKED)
 
 
+def test_nearest_resizing_from_the_middle_of_a_pixel():
+    targets = [*({"scale_factor": factor} for factor in (2, 0.5, (3, 0.25))), {"size": (7, 11)}]
+    model = each(*(lambda x, target=target: F.interpolate(x, **target, mode="nearest-exact") for target in targets))
+    check(model, torch.randn(1, 2, 12, 13), tolerance=0)
+    check_between(model, (1, 2, 12, 13), {2: (8, 14), 3: (8, 17)})
+
+
 def test_convolutions_on_a_dynamic_image_avoid_a_slow_kernel():
     layers = nn.Conv2d(32, 64, 3, (2, 1), (1, 0)), nn.ReLU(), nn.Conv2d(64, 64, (1, 5), padding=(0, 4), dilation=2)
     lowered = check_between(nn.Sequential(*layers), (1, 32, 16, 16), {2: (3, 17), 3: (4, 18)}, target="avx2")

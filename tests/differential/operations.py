@@ -210,7 +210,8 @@ def shuffle(draw, x):
 @operation()
 def resize(draw, x):
     linear = ("linear", "bilinear", "trilinear")[x.dim() - 3]
-    options = draw.choice([{"mode": "nearest"}, {"mode": linear}, {"mode": linear, "align_corners": True}])
+    nearest = draw.choice(["nearest", "nearest-exact"])
+    options = draw.choice([{"mode": nearest}, {"mode": linear}, {"mode": linear, "align_corners": True}])
     target = draw.choice([{"scale_factor": draw.choice([2.0, 3.0, 1.7, 0.5, 1.1])}, {"size": draw.randint(1, 9)}])
     return lambda x, y: F.interpolate(x, **target, **options)
 
