@@ -10,7 +10,7 @@ _CONTIGUOUS_ONLY = (
     "amax amin max min var index index_put index_select scatter_add repeat tril diagonal_copy native_group_norm "
     "pixel_shuffle reflection_pad2d grid_sampler_2d"
 )
-_NOT_EMPTY = "amax amin any mean sum var var_mean squeeze_copy"
+_NOT_EMPTY = "amax amin any mean sum var var_mean"
 
 
 def failure_of(node: fx.Node) -> str:

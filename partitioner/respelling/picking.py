@@ -156,7 +156,9 @@ def _coordinates(mask: Tensor, positions: Tensor, is_stacked: bool) -> Any:
         outer = torch.div(positions, size, rounding_mode="trunc")
         by_axis.insert(0, positions - outer * size)
         positions = outer
-    return torch.stack([positions, *by_axis], 1) if is_stacked else [positions.clone(), *by_axis]
+    if not is_stacked:
+        return [positions.clone(), *by_axis]
+    return torch.stack([positions, *by_axis], 1) if by_axis else positions.unsqueeze(1)
 
 
 def _may_pass_the_end(node: fx.Node) -> bool:

@@ -20,6 +20,7 @@ from xnnlower.partitioner.respelling import (
     bounds,
     branch_results,
     complex_numbers,
+    empty_joins,
     empty_rows,
     experts,
     indices,
@@ -27,6 +28,7 @@ from xnnlower.partitioner.respelling import (
     picking,
     recurrences,
     regions,
+    sorting,
     suppression,
 )
 
@@ -34,7 +36,8 @@ from xnnlower.partitioner.respelling import (
 # A round sees what the rounds before it have made.
 _ROUNDS = (
     (bounds,),
-    (experts, picking, suppression, regions),
+    (experts, picking, sorting, suppression, regions),
+    (empty_joins,),
     (empty_rows,),
     (complex_numbers, integer_products, body_weights, branch_results, body_views, indices),
 )
@@ -51,7 +54,17 @@ def respelled(program: ExportedProgram, policy: Policy) -> ExportedProgram:
     except Exception as error:
         warn_of_fault("The program is lowered as it is spelled, and more of it may stay outside", error)
         return program
+    if result is not program:
+        _detach_weights(result)
     return result
+
+
+def _detach_weights(program: ExportedProgram) -> None:
+    """Each of ExecuTorch's passes would trace a loop's gradients too, in threads that may abort a forked process."""
+    if program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.scan):
+        for node in program.graph.find_nodes(op="placeholder"):
+            if getattr(node.meta.get("val"), "requires_grad", False):
+                node.meta = {**node.meta, "val": node.meta["val"].detach()}
 
 
 def _after_round(program: ExportedProgram, modules: Sequence[Any], policy: Policy, is_copy: bool) -> ExportedProgram:

@@ -5,7 +5,6 @@ against itself. Time grows as the candidates times the kept boxes, and memory on
 """
 
 import functools
-import math
 import operator
 
 import torch
@@ -22,6 +21,7 @@ from xnnlower.partitioner.preserving import calls_in
 from xnnlower.partitioner.respelling.editing import spell_as
 from xnnlower.partitioner.respelling.loops import blocks, scan
 from xnnlower.partitioner.respelling.picking import take, true_positions
+from xnnlower.partitioner.respelling.sorting import stably_sorted
 
 DECOMPOSED = ()
 _BLOCK = 124
@@ -62,7 +62,7 @@ def _forget_that_two_are_kept(node: fx.Node) -> None:
 
 
 def _kept(boxes: Tensor, scores: Tensor, threshold: float, most: int) -> Tensor:
-    order, size = _best_first(scores, most), min(_BLOCK, most)
+    order, size = stably_sorted(scores, 0, descending=True)[1], min(_BLOCK, most)
     places = blocks(scores.shape[0], size)
     # ExecuTorch passes no tensor of a counted size into a branch.
     ranked = functional.pad(take(boxes, 0, order), (0, 0, 0, most + size))[: most + size]
@@ -71,15 +71,6 @@ def _kept(boxes: Tensor, scores: Tensor, threshold: float, most: int) -> Tensor:
     kept = true_positions(is_kept)
     torch._check(kept.shape[0] <= most)
     return take(order, 0, kept)
-
-
-def _best_first(scores: Tensor, most: int) -> Tensor:
-    """A stable sort, with NaN first. The runtime has only `topk`, which orders ties as it likes."""
-    count = scores.shape[0]
-    values, order = scores.topk(count)
-    previous = take(values, 0, (torch.arange(count) - 1).clamp(min=0))
-    is_lower = ~(values >= previous) & (values <= math.inf)
-    return take(order, 0, (is_lower.cumsum(0) * most + order).topk(count, largest=False)[1])
 
 
 def _with_block(threshold: float, is_kept: Tensor, places: Tensor, is_real: Tensor, ranked: Tensor) -> list[Tensor]:

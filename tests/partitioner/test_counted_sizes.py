@@ -52,6 +52,27 @@ def test_a_count_on_an_inner_axis_may_be_zero_too():
     check_with_none_and_all(model, outside=PICKING, delegates=2)
 
 
+def test_no_rows_keep_their_columns():
+    def model(x):
+        is_picked = x[:, 0] > 0
+        rows, labels = x[is_picked], x.argmax(1)[is_picked]
+        joined = torch.cat([rows, labels[:, None]], 1), torch.stack([labels, labels + 1], 1), torch.hstack([rows, rows])
+        return *joined, (x > 0).nonzero(), x[is_picked.nonzero().squeeze(1)], x[is_picked.nonzero()[:, 0]]
+
+    check_with_none_and_all(model, tolerance=0)
+
+
+def test_sorting_is_stable():
+    def model(x):
+        rows = x[x[:, 0] > 0]
+        by_axis = *x.sort(0), *x.sort(descending=True, stable=True), (x > 0).argsort(stable=True), x.msort()
+        return *by_axis, rows[rows[:, 1].argsort(descending=True)[:3]]
+
+    awkward = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, -1.0, 1e-30, 2e-30, 1.0, 1 + 2**-23, 3e38])
+    others = [(awkward[torch.randint(11, (12, 8))],) for _ in range(5)] + [(-torch.ones(12, 8),)]
+    check(model, torch.randn(12, 8).round(), others=others, outside=None, delegates=None, tolerance=0)
+
+
 def test_bounds_follow_from_the_operators():
     def model(m, x):
         count = (x[:, 0] > 0).sum().item()
@@ -96,11 +117,13 @@ def test_experts_are_packed_and_never_copied():
     assert not lowered.ops["BatchMatrixMultiply"] and len(lowered.pte) < 1.3 * sum(x.nbytes for x in weights.values())
 
 
-def test_a_recurrent_layer_of_any_length(tmp_path):
+def test_a_recurrent_layer_of_any_length(tmp_path, monkeypatch):
     model = Model(lambda m, x: m.layer(x), layer=nn.GRU(4, 6))
     with register_gru_while_loop_decomposition():
         program = export(model, (torch.randn(3, 1, 4),), [{0: Dim("length", min=2, max=7)}])
+    monkeypatch.delattr(torch.autograd, "grad")  # No gradients are traced.
     lowered = lower(program)
+    assert program.graph.find_nodes(op="placeholder")[0].meta["val"].requires_grad
     assert "scan" in lowered.outside and not lowered.ops["BatchMatrixMultiply"]
     run = load_stock(lowered.pte)
     for x in (torch.randn(length, 1, 4) for length in (7, 2, 5)):
