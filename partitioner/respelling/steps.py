@@ -19,6 +19,7 @@ from xnnlower.partitioner.respelling import (
     body_weights,
     bounds,
     branch_results,
+    circular_padding,
     complex_numbers,
     empty_joins,
     empty_rows,
@@ -28,6 +29,7 @@ from xnnlower.partitioner.respelling import (
     picking,
     recurrences,
     regions,
+    size_powers,
     sorting,
     suppression,
 )
@@ -36,7 +38,7 @@ from xnnlower.partitioner.respelling import (
 # A round sees what the rounds before it have made.
 _ROUNDS = (
     (bounds,),
-    (experts, picking, sorting, suppression, regions),
+    (experts, picking, sorting, suppression, regions, circular_padding, size_powers),
     (empty_joins,),
     (empty_rows,),
     (complex_numbers, integer_products, body_weights, branch_results, body_views, indices),

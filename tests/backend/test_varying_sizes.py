@@ -72,6 +72,24 @@ def test_nearest_resizing_from_the_middle_of_a_pixel():
     check_between(model, (1, 2, 12, 13), {2: (8, 14), 3: (8, 17)})
 
 
+def test_circular_padding():
+    def model(m, x):
+        return m.layer(x), F.pad(x, (1, -2, 3, 0), "circular"), F.pad(x[0], (-1, 2), "circular")
+
+    layer = nn.Conv2d(2, 3, 3, padding=1, padding_mode="circular")
+    check_between(Model(model, layer=layer), (1, 2, 6, 7), {3: (5, 11)})
+    check_between(layer, (1, 2, 6, 7), {2: (4, 8), 3: (5, 11)}, outside=None, delegates=None)
+
+
+def test_powers_of_a_size():
+    def model(x):
+        length = x.shape[1]
+        return x * length**-0.5, x / (length**2 + 1), 2 * torch.sym_sqrt(length) - x, x + 2 ** (length / 4)
+
+    lowered = check_between(model, (2, 6), {1: (3, 11)}, outside=None)
+    assert lowered.ops["Multiply"] and lowered.ops["Div"]
+
+
 def test_convolutions_on_a_dynamic_image_avoid_a_slow_kernel():
     layers = nn.Conv2d(32, 64, 3, (2, 1), (1, 0)), nn.ReLU(), nn.Conv2d(64, 64, (1, 5), padding=(0, 4), dilation=2)
     lowered = check_between(nn.Sequential(*layers), (1, 32, 16, 16), {2: (3, 17), 3: (4, 18)}, target="avx2")
