@@ -11,9 +11,8 @@ import torch
 from torch._ops import OpOverload
 
 from xnnlower.backend.builder import products
-from xnnlower.backend.builder.elementwise import add, affine, clamp, divide, multiply, unary
+from xnnlower.backend.builder.elementwise import add, affine, as_tensor, clamp, divide, multiply, unary
 from xnnlower.backend.builder.movement import concatenate, narrow, static
-from xnnlower.backend.builder.reductions import mean_square
 from xnnlower.backend.builder.tensor import Tensor
 from xnnlower.backend.ir.kinds import Virtual
 from xnnlower.backend.operators.registry import Trait, lowers
@@ -47,17 +46,25 @@ SCALED = _defined("scaled", "Tensor factors", lambda x, _: x.shape)
 lowers(SCALED, traits=Trait.TAME)(lambda x, factors: multiply(x, factors))
 
 
+def _with_all_axes(x: Tensor) -> Tensor:
+    """Stored with its axes of size 1 too, as a delegate's inputs and results are, which spares reshaping those."""
+    groups = [[axis] for axis in x.memory_order()]
+    return Tensor.restored(x.stored(groups), groups, x.shape)
+
+
 @lowers(NORMALIZED, traits=Trait.NOISY)
 def normalized(x: Tensor, epsilon: float) -> Tensor:
     """Each row over the root of its mean square, to which an epsilon is added that is not zero."""
-    # The bounds join the mean's last product, and spare the root its guards.
-    return divide(x, unary(Op.SquareRoot, clamp(add(mean_square(x, [x.rank - 1]), epsilon), epsilon, _LARGEST_SQUARE)))
+    x, width = _with_all_axes(x), static(x.shape[-1], "a norm")
+    mean = products.linear(unary(Op.Square, x), as_tensor(torch.full((1, width), 1 / width)))
+    # The bounds join that product, and spare the root its guards.
+    return divide(x, unary(Op.SquareRoot, clamp(add(mean, epsilon), epsilon, _LARGEST_SQUARE)))
 
 
 @lowers(ROTATED, traits=Trait.TAME)
 def rotated(x: Tensor, cosines: Tensor, signed_sines: Tensor) -> Tensor:
     """Rotary positions, which pair each element of a row's first half with one of its second."""
-    last, half = x.rank - 1, static(x.shape[-1], "a rotation") // 2
+    x, last, half = _with_all_axes(x), x.rank - 1, static(x.shape[-1], "a rotation") // 2
     swapped = concatenate([narrow(x, last, half, half), narrow(x, last, 0, half)], last)
     return add(multiply(x, cosines), multiply(swapped, signed_sines))
 
@@ -68,7 +75,7 @@ def rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mixer: Tensor
     if mixer is not None:
         blocks = (*x.shape[:-1], x.shape[-1] // mixer.shape[0], mixer.shape[0])
         x = products.linear(x.reshape(blocks), mixer).reshape(x.shape)
-    return affine(products.linear(unary(Virtual.DYNAMIC_QUANTIZE, x), weight), None, bias)
+    return affine(products.linear(unary(Virtual.DYNAMIC_QUANTIZE, _with_all_axes(x)), weight), None, bias)
 
 
 @lowers(ATTEND_IN_CACHE, traits=Trait.NOISY)
@@ -81,9 +88,9 @@ def attend_in_cache(
     """
     _, tokens, heads, width = x.shape
     group, results = static(heads, "the heads") // len(keys), []
-    by_token = Tensor.of(x.reshape((tokens, heads * width)).contiguous())
+    by_token = _with_all_axes(x)
     for number, (key, value) in enumerate(zip(keys, values, strict=True)):
-        rows = narrow(by_token, 1, number * group * width, group * width).reshape((tokens * group, width))
+        rows = narrow(by_token, 2, number * group, group).reshape((tokens * group, width))
         scores = products.matmul(Tensor.of(rows.contiguous()), key.permute((1, 0)))
         scores = add(multiply(unary(Op.Tanh, scores), cap) if cap else scores, mask)
         if sinks is None:

@@ -29,8 +29,10 @@ def test_the_first_tokens_stay_and_the_oldest_go(window, ends):
     held = torch.full((ring.size,), -1)
     for start, end in zip([0, *ends], ends, strict=False):
         positions = torch.arange(start, end)[None]
+        held[key_cache.slots(key_cache.ahead(positions, ring.size), ring.kept, ring.size, 1)] = POSITIONS
         held[key_cache.slots(positions, ring.kept, ring.size, 1)] = positions
         count = key_cache.filled(positions, ring.size)
+        assert (held[:count] >= 0).all()
         mask = key_cache.mask(positions, key_cache.last_seen(positions, count, *dataclasses.astuple(ring)), 1, None)
         for position, row in enumerate(mask, start):
             assert sorted(held[:count][row == 0].tolist()) == wanted[position].nonzero().flatten().tolist()

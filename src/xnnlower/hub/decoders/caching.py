@@ -63,6 +63,8 @@ class _Step:
         ring, heads = key_cache.Ring.of(self.form, window), _shape(key)[1]
         count = self._once(key_cache.filled, self.positions, ring.size)
         slots = self._once(key_cache.slots, self.positions, ring.kept, ring.size, heads)
+        ahead = self._once(key_cache.ahead, self.positions, ring.size)
+        cleared = self._once(key_cache.slots, ahead, ring.kept, ring.size, heads)
         spans = self._once(key_cache.last_seen, self.positions, count, *dataclasses.astuple(ring))
         queried = self._once(torch.slice_copy, self.positions, 1, -1) if is_last_position else self.positions
         mask = self._once(key_cache.mask, queried, spans, _shape(node)[1] // heads, self.is_image)
@@ -71,7 +73,8 @@ class _Step:
             if (place := (new, ring)) not in self.made:  # Layers may share their keys and values.
                 empty = torch.zeros(1, heads * ring.size, 1, _shape(new)[3])
                 cache = add_buffer(self.module, f"{self.method}_{node.name}_{part}s", empty)
-                self.made[place] = call_like(node, key_cache.written, cache, new, slots, count)
+                zeros = self._once(torch.zeros, (1, heads * (key_cache.GROWTH - 1), 1, _shape(new)[3]))
+                self.made[place] = call_like(node, key_cache.written, cache, new, slots, zeros, cleared, count)
             return self.made[place]
 
         node.target = key_cache.attend_in_cache

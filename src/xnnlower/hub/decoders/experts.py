@@ -48,4 +48,4 @@ def _experts(module: Any, hidden_states: torch.Tensor, chosen: torch.Tensor, wei
     x = project(x.unflatten(0, chosen.shape), down)
     if getattr(module, "has_post_expert_norm", False):
         x = module._apply_post_expert_norm(x.flatten(0, 1), chosen.flatten()).unflatten(0, chosen.shape)
-    return (x * weights[..., None]).sum(1)
+    return (weights[:, None] @ x).squeeze(1)

@@ -12,6 +12,8 @@ from xnnlower.hub.decoders.files import LanguageModel
 from xnnlower.stock.views import rows_in_place
 
 _HIDDEN = -1e30
+# XNNPACK plans a delegate's memory anew whenever a product grows, so the part of the cache that is read grows in steps.
+GROWTH = 16
 
 
 def kept_tokens(context: int) -> int:
@@ -43,11 +45,18 @@ class Ring:
 
 
 def filled(positions: torch.Tensor, size: int) -> Any:
-    """How many slots this chat has written. What an earlier one left in the others is never read."""
-    count = (positions[0, -1] + 1).clamp(max=size).item()
+    """How many slots are read: this chat's, and some of those `ahead`. What an earlier one left is never read."""
+    count = ((torch.div(positions[0, -1], GROWTH, rounding_mode="trunc") + 1) * GROWTH).clamp(max=size).item()
     torch._check(count >= 1)
     torch._check(count <= size)
     return count
+
+
+def ahead(positions: torch.Tensor, size: int) -> torch.Tensor:
+    """The next positions, whose slots are cleared. The newest stands in for those whose slots are in use."""
+    newest = positions[:, -1:]
+    coming = newest + torch.arange(1, GROWTH)
+    return torch.where(coming < size, coming, newest)
 
 
 def slots(positions: torch.Tensor, kept: int, size: int, heads: int) -> torch.Tensor:
@@ -61,7 +70,7 @@ def last_seen(positions: torch.Tensor, count: int, kept: int, recent: int, windo
     """Two rows: the position that each slot holds, and the last one that sees it."""
     places, newest = torch.arange(count), positions[0, -1:]
     is_kept = places < kept
-    held = torch.where(is_kept, places, newest - (newest - places) % (size - kept))
+    held = torch.where(is_kept | (places > newest), places, newest - (newest - places) % (size - kept))
     return torch.stack([held, held + torch.where(is_kept, (window or 2**30) - 1, recent - 1)]).float()
 
 
@@ -72,9 +81,12 @@ def mask(positions: torch.Tensor, spans: torch.Tensor, group: int, is_image: tor
     return torch.maximum(spans[:1] - furthest, rows - spans[1:]).clamp(0, 1) * _HIDDEN
 
 
-def written(cache: torch.Tensor, new: torch.Tensor, slots: torch.Tensor, count: int) -> list[torch.Tensor]:
+def written(
+    cache: torch.Tensor, new: torch.Tensor, slots: torch.Tensor, zeros: torch.Tensor, cleared: torch.Tensor, count: int
+) -> list[torch.Tensor]:
     """Each head's filled slots, with the new ones."""
     _, slot_count, _, width = cache.shape
+    torch.ops.llama.update_cache_with_indices(zeros, cache, 0, cleared)
     torch.ops.llama.update_cache_with_indices(
         new.transpose(1, 2).reshape(1, -1, 1, width).contiguous(), cache, 0, slots
     )

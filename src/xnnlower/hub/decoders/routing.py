@@ -43,7 +43,7 @@ def _routes(chosen: torch.Tensor, experts: int, most_tokens: int) -> tuple[list[
     """For each expert, the places among the choices that name it, and for each choice, its rank among all of those."""
     flat = chosen.flatten()
     is_chosen = torch.arange(experts)[:, None] == flat
-    places = [row.nonzero().view(-1) for row in is_chosen]
+    places = [(flat == expert).nonzero().view(-1) for expert in range(experts)]
     for each in places:
         torch._check(each.shape[0] <= most_tokens)
     ranks = is_chosen.flatten().cumsum(0).view(experts, -1).gather(0, flat[None]) - 1
@@ -61,4 +61,4 @@ def _each_expert(
             results.append(functional.linear(taken, weight, bias))
         else:
             results.append(ROUNDED_LINEAR(taken, operators.real_channels(*weight), bias, None))
-    return torch.cat(results).index_select(0, back.flatten()).unflatten(0, back.shape)
+    return functional.embedding(back, torch.cat(results))
