@@ -19,9 +19,10 @@ from xnnlower.quantization.searching.widths import Layer, quantize_weights
 from xnnlower.support.files import FilePath
 from xnnlower.support.report import Progress
 
-_JOURNAL_VERSION = 2  # Of how layers are rounded and kept.
+_JOURNAL_VERSION = 3  # Of how layers are rounded and kept.
 # With this share in 8 bits, the linears are as large as 4 bits with a 16-bit scale for every 32 weights.
 _WIDE_SHARE = 1 / 8
+_WIDE_SHARE_IF_SMALL = 0.155  # A small model loses most to rounding, and this makes its file some 3% larger.
 _SENSITIVITY_SAMPLES = 4
 _LONGEST_WITH_GRADIENTS = 256  # Tokens. A backward pass holds the results of every layer.
 _MOST_WEIGHTS_TUNED = 750e6  # Writing text and tuning take several times as long as rounding.
@@ -64,7 +65,8 @@ class Calibration:
             samples = [*samples, *own]
         some = samples[:: -(-len(samples) // _SENSITIVITY_SAMPLES)]
         short = [with_positions(sample[:, :_LONGEST_WITH_GRADIENTS]) for sample in some]
-        budget = Budget(_WIDE_SHARE, short, sampled_surprise) if self.bits < 8 else None
+        share = _WIDE_SHARE_IF_SMALL if self.tunes else _WIDE_SHARE
+        budget = Budget(share, short, sampled_surprise) if self.bits < 8 else None
         original = copy_of(module)
         layers = quantize_weights(module, list(map(with_positions, samples)), self.bits, budget, progress, journal)
         if self.tunes:
