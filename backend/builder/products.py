@@ -99,7 +99,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     groups = _batch_groups(a, b, may_merge)
     # Matrices of `a` that meet the same matrix of `b` become rows of one product, which packs `b` only once.
     shared = groups.pop() if may_merge and groups and groups[-1] and b.shape[groups[-1][0]] == 1 else []
-    if count_varying([*(a.shape[axis] for axis in shared), a.shape[rows]]) > 1:
+    # With just one of them, that would only reshape `b`, which may be a copy.
+    is_needless = all(a.shape[axis] == 1 for axis in shared) and b.node.rank == b.rank
+    if shared and (is_needless or count_varying([*(a.shape[axis] for axis in shared), a.shape[rows]]) > 1):
         groups, shared = [*groups, shared], []
     transposed = b.memory_order().index(rows) > b.memory_order().index(columns)
     left = a.stored([*groups, [*shared, rows], [columns]])

@@ -61,3 +61,8 @@ def test_rotary_embeddings():
         return halves, pairs.flatten(-2)
 
     check(rotate, heads())
+
+
+def test_an_operand_with_a_batch_of_one_is_read_as_it_lies():
+    lowered = check(lambda x, states: (x @ states.mT).softmax(-1) @ states, torch.randn(1, 6, 8), torch.randn(1, 50, 8))
+    assert not lowered.ops["StaticReshape"]
