@@ -4,27 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
-from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from xnnlower.backend.operators.registry import aten
 from xnnlower.backend.reading.calls import arguments_of, value_of
-from xnnlower.partitioner.planning import Policy
-from xnnlower.partitioner.preserving import calls_in
-from xnnlower.partitioner.respelling.editing import spell_as
-
-DECOMPOSED = ()
-
-
-def is_needed(program: ExportedProgram, policy: Policy) -> bool:
-    return any(map(_wraps_around, calls_in(program)))
-
-
-def edit(program: ExportedProgram, policy: Policy) -> bool:
-    found = list(filter(_wraps_around, calls_in(program)))
-    for node in found:
-        spell_as(node, _wrapped, *node.args[:2])
-    return bool(found)
+from xnnlower.partitioner.respelling.editing import Substitution, spell_as
 
 
 def _wraps_around(node: fx.Node) -> bool:
@@ -42,3 +26,6 @@ def _wrapped(x: Tensor, amounts: Sequence[int]) -> Tensor:
         tail = [aten.slice(x, axis, 0, after)] if after > 0 else []
         x = torch.cat([*head, x, *tail], axis)
     return x
+
+
+SUBSTITUTION = Substitution(_wraps_around, lambda node: spell_as(node, _wrapped, *node.args[:2]))

@@ -1,11 +1,33 @@
 """Edits of a graph: a call that needs no tracing, and Python functions that the next tracing spells out."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx
+from torch.export import ExportedProgram
 
 from xnnlower.backend.reading.calls import value_of
+from xnnlower.partitioner.planning import Policy
+from xnnlower.partitioner.preserving import calls_in
+
+
+@dataclasses.dataclass(frozen=True)
+class Substitution:
+    """A respelling that takes each call by itself."""
+
+    matches: Callable[[fx.Node], bool]
+    respell: Callable[[fx.Node], None]
+    DECOMPOSED = ()
+
+    def is_needed(self, program: ExportedProgram, policy: Policy) -> bool:
+        return any(map(self.matches, calls_in(program)))
+
+    def edit(self, program: ExportedProgram, policy: Policy) -> bool:
+        found = list(filter(self.matches, calls_in(program)))
+        for node in found:
+            self.respell(node)
+        return bool(found)
 
 
 def call_after(before: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:

@@ -8,33 +8,18 @@ import dataclasses
 
 import torch
 from torch import Tensor, fx
-from torch.export import ExportedProgram
 from torch.nn import functional
 
 from xnnlower.backend.ir.sizes import planned, size_of
 from xnnlower.backend.reading.calls import name_of
-from xnnlower.partitioner.planning import Policy
-from xnnlower.partitioner.preserving import calls_in
-from xnnlower.partitioner.respelling.editing import spell_as
+from xnnlower.partitioner.respelling.editing import Substitution, spell_as
 from xnnlower.partitioner.respelling.loops import blocks, scan
 
-DECOMPOSED = ()
 _COPY = 20  # Copying and weighing an element takes as long as this many multiplications in a product.
 _MOST_ELEMENTS = 2**19  # Of what one block of boxes is computed from, so that it stays in the cache.
 _FEWEST_BOXES = 16  # Each block of products packs the map anew.
 # Where their number follows the box, samples lie over half a pixel apart. So this many span two pixels, with room.
 _NEARBY = 6
-
-
-def is_needed(program: ExportedProgram, policy: Policy) -> bool:
-    return any(map(_is_alignment, calls_in(program)))
-
-
-def edit(program: ExportedProgram, policy: Policy) -> bool:
-    found = list(filter(_is_alignment, calls_in(program)))
-    for node in found:
-        spell_as(node, _aligned, *node.args)
-    return bool(found)
 
 
 def _is_alignment(node: fx.Node) -> bool:
@@ -120,3 +105,6 @@ def _by_copies(shape: torch.Size, pixels: Tensor, numbers: Tensor, down: _Bins, 
     places = row_starts[:, :, None, :, None] + columns.long()[:, None, :, None, :]
     weights = (row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]).flatten(3)
     return (pixels.index_select(0, places.flatten()).view(*weights.shape, channels) * weights[..., None]).sum(3)
+
+
+SUBSTITUTION = Substitution(_is_alignment, lambda node: spell_as(node, _aligned, *node.args))

@@ -38,7 +38,7 @@ from xnnlower.partitioner.respelling import (
 # A round sees what the rounds before it have made.
 _ROUNDS = (
     (bounds,),
-    (experts, picking, sorting, suppression, regions, circular_padding, size_powers),
+    (experts, picking, sorting, size_powers, *(each.SUBSTITUTION for each in (suppression, regions, circular_padding))),
     (empty_joins,),
     (empty_rows,),
     (complex_numbers, integer_products, body_weights, branch_results, body_views, indices),

@@ -9,34 +9,23 @@ import operator
 
 import torch
 from torch import Tensor, fx
-from torch.export import ExportedProgram
 from torch.nn import functional
 
 from xnnlower.backend.errors import Unsupported
 from xnnlower.backend.ir.sizes import planned, size_of
 from xnnlower.backend.operators.boxes import MOST_CANDIDATES, OVERLAPPED, SURVIVORS
 from xnnlower.backend.reading.calls import name_of, value_of
-from xnnlower.partitioner.planning import Policy
-from xnnlower.partitioner.preserving import calls_in
-from xnnlower.partitioner.respelling.editing import spell_as
+from xnnlower.partitioner.respelling.editing import Substitution, spell_as
 from xnnlower.partitioner.respelling.loops import blocks, scan
 from xnnlower.partitioner.respelling.picking import take, true_positions
 from xnnlower.partitioner.respelling.sorting import stably_sorted
 
-DECOMPOSED = ()
 _BLOCK = 124
 
 
-def is_needed(program: ExportedProgram, policy: Policy) -> bool:
-    return any(map(_is_suppression, calls_in(program)))
-
-
-def edit(program: ExportedProgram, policy: Policy) -> bool:
-    found = list(filter(_is_suppression, calls_in(program)))
-    for node in found:
-        _forget_that_two_are_kept(node)
-        spell_as(node, _kept, *node.args, _most_boxes(node))
-    return bool(found)
+def _respell(node: fx.Node) -> None:
+    _forget_that_two_are_kept(node)
+    spell_as(node, _kept, *node.args, _most_boxes(node))
 
 
 def _is_suppression(node: fx.Node) -> bool:
@@ -86,3 +75,6 @@ def _with_block(threshold: float, is_kept: Tensor, places: Tensor, is_real: Tens
     # The best box is always kept, which tells the first block from the others.
     (is_overlapped,) = torch.ops.higher_order.cond(is_kept[0], later_block, first_block, (block, is_kept, ranked))
     return [is_kept.index_put([places], SURVIVORS(block, is_real & ~is_overlapped, threshold))]
+
+
+SUBSTITUTION = Substitution(_is_suppression, _respell)
