@@ -15,7 +15,9 @@ def scan(
         return [result.clone(memory_format=torch.contiguous_format) for result in step(*arguments)]
 
     with torch.no_grad():
-        return list(torch.ops.higher_order.scan(body, [x.contiguous() for x in state], list(rows), operands))
+        # Copies, since torch refuses states that share memory, as an LSTM's do that starts from one tensor of zeros.
+        first = [x.clone(memory_format=torch.contiguous_format) for x in state]
+        return list(torch.ops.higher_order.scan(body, first, list(rows), operands))
 
 
 def unrolled(

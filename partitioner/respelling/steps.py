@@ -32,12 +32,13 @@ from xnnlower.partitioner.respelling import (
     size_powers,
     sorting,
     suppression,
+    unread_counts,
 )
 
 # Each says whether it is needed, and what to decompose first. Its edit returns whether the copy must be traced again.
 # A round sees what the rounds before it have made.
 _ROUNDS = (
-    (bounds,),
+    (unread_counts, bounds),
     (experts, picking, sorting, size_powers, *(each.SUBSTITUTION for each in (suppression, regions, circular_padding))),
     (empty_joins,),
     (empty_rows,),

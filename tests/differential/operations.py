@@ -555,9 +555,16 @@ def picked(draw, x):
     return draw.choice([
         lambda x, y: x[(slice(None),) * axis + (firsts(x) > least,)],
         lambda x, y: x[(slice(None),) * axis + (firsts(x) > least,)],
+        lambda x, y: x.index_select(axis, (firsts(x) > least).nonzero().squeeze(1)),
         lambda x, y: x.repeat_interleave(firsts(x).float().clamp(0, 2).long(), axis),
         lambda x, y: x[(slice(None),) * axis + ((firsts(x).float() * 2).clamp(-2, 1).long(),)],
     ])  # fmt: skip
+
+
+@operation(exact=True, needs_exact=True, is_respelled=True)
+def sort(draw, x):
+    axis, descending, part = draw.axis(x), draw.random() < 0.5, draw.randint(0, 1)
+    return lambda x, y: x.sort(dim=axis, descending=descending, stable=True)[part].to(x.dtype)
 
 
 @operation(needs_exact=True, is_respelled=True, float32_roundings=8, float16_roundings=2)
@@ -592,7 +599,7 @@ def recurrent(draw, x):
 
 @operation(needs_exact=True, is_respelled=True, float32_roundings=16)
 def detector_end(draw, x):
-    assert x.dtype == torch.float32
+    assert x.dtype == torch.float32 and x.dim() in (2, 4)  # torchvision checks no rank, and reads out of bounds.
     threshold, options = (
         draw.choice([0.0, 0.3, 0.5]),
         (draw.randint(1, 3), 1.0, draw.randint(0, 2), draw.random() < 0.5),

@@ -73,6 +73,14 @@ def test_sorting_is_stable():
     check(model, torch.randn(12, 8).round(), others=others, outside=None, delegates=None, tolerance=0)
 
 
+def test_a_count_that_no_result_reads_is_dropped():
+    def model(x):
+        x[x[:, 0] > 0].sum()
+        return x.tanh()
+
+    check_with_none_and_all(model, outside=[], delegates=1)
+
+
 def test_bounds_follow_from_the_operators():
     def model(m, x):
         count = (x[:, 0] > 0).sum().item()
@@ -155,3 +163,16 @@ def test_a_fallback_that_would_fail_is_told(cause, tmp_path):
             tools.lower(program, tmp_path / "model.pte")
         with pytest.warns(UserWarning, match=cause):
             lower(program, config=UNCHECKED)
+
+
+def test_an_lstm_that_starts_from_one_tensor_of_zeros():
+    def model(m, x):
+        zeros = x.new_zeros(1, 2, 6)
+        return m.layer(x, (zeros, zeros))
+
+    with register_lstm_while_loop_decomposition():
+        options = {"dynamic": [{0: Dim("length", min=2, max=7)}], "others": [(torch.randn(7, 2, 4),)]}
+        lowered = check(
+            Model(model, layer=nn.LSTM(4, 6)), torch.randn(3, 2, 4), outside=None, delegates=None, **options
+        )
+    assert "scan" in lowered.outside
