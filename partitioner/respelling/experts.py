@@ -151,5 +151,5 @@ def _by_weight(
         torch.nn.functional.linear(rows.index_select(0, own), weight if of_weights[-1] == summed else weight.t())
         for own, weight in zip(routes[0], (weights[number] for number in range(len(weights))), strict=True)
     ]
-    results = torch.cat(parts).index_select(0, routes[1]).view(*index.shape, *inner[:-1], -1)
+    results = torch.cat(parts).index_select(0, routes[1]).view(*index.shape, *inner[:-1], parts[0].shape[-1])
     return torch.einsum(f"{of_index}{free}{kept}->{of_result}", results).contiguous()
