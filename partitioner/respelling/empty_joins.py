@@ -14,22 +14,19 @@ from xnnlower.backend.reading.calls import arguments_of, operator_of, value_of
 from xnnlower.partitioner.counted import may_be_zero
 from xnnlower.partitioner.planning import Policy
 from xnnlower.partitioner.preserving import calls_in
-from xnnlower.partitioner.respelling.editing import spell_as
+from xnnlower.partitioner.respelling.editing import Substitution, spell_as
 
 DECOMPOSED = ("concat", "stack", "hstack", "vstack", "dstack", "column_stack", "row_stack")
 
 
 def is_needed(program: ExportedProgram, policy: Policy) -> bool:
     others = (node for node in calls_in(program) if operator_of(node).startswith(DECOMPOSED))
-    return any(map(_empty_axes, calls_in(program))) or any(may_be_zero(value_of(node).numel()) for node in others)
+    return _CATS.is_needed(program, policy) or any(may_be_zero(value_of(node).numel()) for node in others)
 
 
-def edit(program: ExportedProgram, policy: Policy) -> bool:
-    found = list(filter(_empty_axes, calls_in(program)))
-    for node in found:
-        given = arguments_of(node)
-        spell_as(node, _joined, given["tensors"], given["dim"], _empty_axes(node))
-    return bool(found)
+def _respell(node: fx.Node) -> None:
+    given = arguments_of(node)
+    spell_as(node, _joined, given["tensors"], given["dim"], _empty_axes(node))
 
 
 def _empty_axes(node: fx.Node) -> list[int]:
@@ -48,3 +45,7 @@ def _joined(parts: Sequence[Tensor], axis: int, empty_axes: Sequence[int]) -> Te
     for other in empty_axes:
         result = aten.slice(result, other, 1)
     return result.contiguous()
+
+
+_CATS = Substitution(lambda node: bool(_empty_axes(node)), _respell)
+edit = _CATS.edit

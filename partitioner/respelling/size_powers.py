@@ -23,7 +23,7 @@ _READERS = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 
 def is_needed(program: ExportedProgram, policy: Policy) -> bool:
-    return any(_has_power(node) for node in calls_in(program))
+    return any(node.target in _POWERS for node in calls_in(program))
 
 
 def edit(program: ExportedProgram, policy: Policy) -> bool:
